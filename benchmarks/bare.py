@@ -14,8 +14,8 @@ from benchmarks.conversation import conversation
 from benchmarks.databases import POSTGRES, SQLITE
 from benchmarks.timing import settled
 from chatledger import ChatMessage, Message, Repository
-from chatledger.storage.rows.codec import SELECT_MESSAGES, to_columns
-from chatledger.storage.rows.sealing import Sealer
+from chatledger.db.keys import Sealer
+from chatledger.store.rows import SELECT_MESSAGES, to_columns
 
 _PLAIN = Sealer(None, "")
 _TABLE = "chatledger_messages"

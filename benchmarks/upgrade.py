@@ -15,7 +15,7 @@ from sqlalchemy.exc import OperationalError
 from benchmarks.databases import FILLER, MARIADB, Lab, crowd, query, with_driver
 from benchmarks.timing import Table, expect
 from chatledger import Repository
-from chatledger.storage.database.migrating import REVISIONS
+from chatledger.db.migrating import REVISIONS
 
 _DEADLOCK = 1213
 # What release 0.1.0 does to append: it takes the session's row, and then inserts.

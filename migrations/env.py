@@ -9,11 +9,10 @@ from sqlalchemy import MetaData
 from sqlalchemy.schema import CreateSchema
 
 from chatledger import ChatLedgerError, Repository, metadata
-from chatledger.storage.database.engines import driver_url
-from chatledger.storage.database.migrating import HEAD, current_revision
-from chatledger.storage.database.scope import Scope
-from chatledger.storage.schema.columns import AnyText, JsonObjectColumn
-from chatledger.storage.schema.tables import VERSION_TABLE
+from chatledger.db.engines import driver_url
+from chatledger.db.migrating import HEAD, current_revision
+from chatledger.db.schema import VERSION_TABLE, AnyText, JsonObjectColumn
+from chatledger.db.scope import Scope
 
 url = os.environ.get("CHATLEDGER_URL") or "sqlite:///chatledger.db"
 schema = os.environ.get("CHATLEDGER_SCHEMA") or None

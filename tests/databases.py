@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import NullPool, create_engine, text
 
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 
 _SERVER_VARIABLES = {
     "postgres": "CHATLEDGER_TEST_POSTGRES",

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from chatledger.storage.database.settings import Settings
+from chatledger.db.scope import Settings
 
 IS_ON = bool(os.environ.get("CHATLEDGER_TEST_SEALED"))
 KEY = bytes(range(32))

@@ -24,7 +24,7 @@ from alembic.config import Config
 from sqlalchemy import func, select
 
 from chatledger import Message, Repository, Usage
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 from examples.chat_service import turns
 from examples.chat_service.app import MAX_BODY_BYTES, create_app
 from examples.chat_service.database import charges

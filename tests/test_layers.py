@@ -13,13 +13,10 @@ LAYERS = [
     ["errors", "models"],
     ["context"],
     ["formats"],
-    ["files"],
-    ["storage.__init__", "storage.schema"],
-    ["storage.database"],
-    ["storage.rows"],
-    ["storage.operations"],
+    ["db"],
+    ["store"],
     ["transfer"],
-    ["tracing", "views", "awaiting", "async_streams", "methods", "repository", "async_repository"],
+    ["tracing", "repository", "async_repository"],
     ["__init__"],
     ["integrations", "cli", "__main__"],
 ]
@@ -68,23 +65,15 @@ def test_there_is_no_import_circle():
 
 
 def test_values_and_pure_functions_know_no_sql():
-    pure = [module for module in SOURCES if depth(module) < depth("storage.schema")]
+    pure = [module for module in SOURCES if depth(module) < depth("db")]
     assert [m for m in pure for name in imports(m) if within(name, "sqlalchemy", "alembic")] == []
 
 
-def test_only_rows_can_run_sql_on_messages():
-    table = "chatledger.storage.schema.tables.messages"
-    ways_in = table, table.rpartition(".")[0], "chatledger.storage.rows.codec"
-    users = {
-        module
-        for module, source in SOURCES.items()
-        if "chatledger_messages" in source
-        or any(name in ways_in or within(name, ways_in[-1]) for name in imports(module))
-    }
-    assert "storage.rows.writing" in users
-    assert [
-        module for module in users if not within(module, "storage.rows", "storage.schema")
-    ] == []
+def test_only_the_store_runs_sql_on_messages():
+    table = "chatledger.db.schema.messages"
+    users = {m for m in SOURCES if "chatledger_messages" in SOURCES[m] or table in imports(m)}
+    assert "store.rows" in users
+    assert [m for m in users if not within(m, "store", "db.schema", "db.revisions")] == []
 
 
 @pytest.mark.parametrize("part", ["integrations", "cli"])

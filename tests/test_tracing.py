@@ -23,7 +23,7 @@ from chatledger import (
     TransientError,
     Usage,
 )
-from chatledger.methods import Methods
+from tests.contract.calls import PLUMBING, PUBLIC
 from tests.contract.helpers import user
 
 SECRET = "the-tide-is-secret"
@@ -105,7 +105,7 @@ def test_reads_report_counts_and_repairs_but_no_usage(repo, spans):
 
 def test_every_method_has_a_span_even_if_its_arguments_are_refused(sqlite_url, provider, spans):
     repo = Repository(sqlite_url, tracing=provider)
-    names = [name for name in vars(Methods) if not name.startswith("_")]
+    names = sorted(PUBLIC - PLUMBING)
     for name in names:
         with pytest.raises((InvalidInputError, TypeError)):
             getattr(repo, name)([SECRET], no_such_argument=SECRET)
@@ -144,7 +144,7 @@ def test_a_bad_name_of_a_session_leaves_a_span_that_can_be_exported(repo, spans)
 
 
 def test_retries_are_counted(repo, connect, sqlite_url, provider, spans, monkeypatch):
-    monkeypatch.setattr("chatledger.storage.database.store.ATTEMPTS", 3)
+    monkeypatch.setattr("chatledger.db.store.ATTEMPTS", 3)
     impatient = connect(f"{sqlite_url}?timeout=0", tracing=provider).for_owner(repo.owner)
     with repo.transaction(), pytest.raises(TransientError):
         impatient.append("chat", user("refused"))

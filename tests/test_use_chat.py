@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 from tests.databases import BACKENDS, new_database
 from tests.node.running import run_script
 

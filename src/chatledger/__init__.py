@@ -1,8 +1,8 @@
 """Keeps LLM conversations in a SQL database."""
 
 from chatledger.async_repository import AsyncRepository
-from chatledger.async_streams import AsyncMessageStream
 from chatledger.context import CompactionPlan, Context, Gap, Repair, estimate_tokens
+from chatledger.db.schema import Parts, ToolCalls, include_object, metadata
 from chatledger.errors import (
     ChatLedgerError,
     ChatLedgerWarning,
@@ -17,8 +17,6 @@ from chatledger.errors import (
     StorageError,
     TransientError,
 )
-from chatledger.files.history import HistoryFile
-from chatledger.files.values import ImportEntry, ImportLimits, ImportReport
 from chatledger.models import (
     AudioPart,
     ChatMessage,
@@ -44,9 +42,9 @@ from chatledger.models import (
     UsageTotal,
 )
 from chatledger.repository import Repository
-from chatledger.storage.operations.streams import MessageStream
-from chatledger.storage.schema.columns import Parts, ToolCalls
-from chatledger.storage.schema.tables import include_object, metadata
+from chatledger.store.streams import AsyncMessageStream, MessageStream
+from chatledger.transfer.conversations import ImportEntry, ImportLimits, ImportReport
+from chatledger.transfer.history_format import HistoryFile
 
 __all__ = [
     "AsyncMessageStream",

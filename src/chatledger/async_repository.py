@@ -1,24 +1,17 @@
 """The asynchronous repository: the synchronous one's code, run in a greenlet on an async driver."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import (
-    asynccontextmanager,
-)
-from typing import TYPE_CHECKING, Any, Self, cast
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, Any, Concatenate, Self
 
 from sqlalchemy import URL
+from sqlalchemy.util.concurrency import await_only
 
-from chatledger.awaiting import awaited, exit_stack, interruptible
+from chatledger.db.scope import MAX_APPEND_BYTES, MAX_APPEND_MESSAGES, Price, Settings
+from chatledger.db.threads import exit_stack, interruptible
 from chatledger.errors import InvalidInputError
-from chatledger.methods import AsyncMethods
-from chatledger.repository import Repository
-from chatledger.storage.database.settings import (
-    MAX_APPEND_BYTES,
-    MAX_APPEND_MESSAGES,
-    Price,
-    Settings,
-)
-from chatledger.views import BaseRepository
+from chatledger.repository import Methods, Repository
+from chatledger.store.methods import Awaited, P, R
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -31,7 +24,7 @@ if TYPE_CHECKING:
     )
 
 
-class AsyncRepository(AsyncMethods, BaseRepository):
+class AsyncRepository(Methods, Awaited):
     """`Repository` with every call awaited, given a URL or the host's own `AsyncEngine`."""
 
     def __init__(
@@ -47,11 +40,9 @@ class AsyncRepository(AsyncMethods, BaseRepository):
         max_append_bytes: int = MAX_APPEND_BYTES,
         tracing: "bool | TracerProvider" = False,
     ) -> None:
-        self._trace(tracing)
-        self._open(getattr(database, "sync_engine", database), schema, pgbouncer, is_async=True)
-        self._store.database.settings = Settings.of(
-            price, media, keys, max_append_messages, max_append_bytes
-        )
+        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes)
+        source = getattr(database, "sync_engine", database)
+        self._open(source, schema, pgbouncer, tracing, settings)
 
     async def __aenter__(self) -> Self:
         return self
@@ -73,8 +64,39 @@ class AsyncRepository(AsyncMethods, BaseRepository):
     async def transaction(self) -> AsyncIterator[Self]:
         """A view whose calls are committed together when the block ends without an error."""
         async with exit_stack() as stack:
-            block: Any = Repository.transaction(cast("Repository", self))
-            yield await interruptible(lambda: stack.enter_context(block))
+            yield await interruptible(lambda: stack.enter_context(self._transaction()))
 
-    upgrade = awaited(Repository.upgrade)
-    close = awaited(Repository.close)
+    async def close(self) -> None:
+        """Close the connections that this repository opened. A host's engine is left alone."""
+        await interruptible(self._close)
+
+    async def run_sync(
+        self,
+        function: Callable[Concatenate[Repository, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Call `function` with a `Repository` that has this one's owner and connections.
+
+        Its calls leave the event loop free while they wait, so code that was written for a
+        `Repository` serves here too. That repository works only until `function` returns.
+        """
+        view = object.__new__(_Synchronous)
+        vars(view).update(vars(self), _is_view=True)
+        return await interruptible(lambda: function(view, *args, **kwargs))
+
+
+class _Synchronous(Repository):
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """Its end is awaited, so that no cancellation can break off a commit or a rollback."""
+        ending = AsyncExitStack()
+        try:
+            yield await_only(ending.enter_async_context(exit_stack())).enter_context(
+                self._transaction()
+            )
+        except BaseException as error:
+            await_only(ending.__aexit__(type(error), error, error.__traceback__))
+            raise
+        await_only(ending.aclose())

@@ -1,20 +1,37 @@
 """The synchronous repository."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
+from pydantic import Field, TypeAdapter
 from sqlalchemy import URL, Connection, Engine
 
-from chatledger.methods import Methods
-from chatledger.storage.database import migrating as schema
-from chatledger.storage.database.settings import (
-    MAX_APPEND_BYTES,
-    MAX_APPEND_MESSAGES,
-    Price,
-    Settings,
-)
-from chatledger.views import BaseRepository, traced
+from chatledger.db import migrating
+from chatledger.db.scope import MAX_APPEND_BYTES, MAX_APPEND_MESSAGES, Price, Settings
+from chatledger.db.store import Database, Store
+from chatledger.errors import InvalidInputError
+from chatledger.models.messages import checked
+from chatledger.store.appending import AppendMethods
+from chatledger.store.citus import CitusMethods
+from chatledger.store.compaction import CompactionMethods
+from chatledger.store.context import ContextMethods
+from chatledger.store.copies import CopyMethods
+from chatledger.store.encryption import EncryptionMethods
+from chatledger.store.media import MediaMethods
+from chatledger.store.messages import MessageMethods
+from chatledger.store.methods import Awaited, operation
+from chatledger.store.retention import RetentionMethods
+from chatledger.store.search import SearchMethods
+from chatledger.store.sessions import SessionMethods
+from chatledger.store.sidebar import SidebarMethods
+from chatledger.store.state import StateMethods
+from chatledger.store.streams import StreamMethods
+from chatledger.store.usage import UsageMethods
+from chatledger.store.variants import VariantMethods
+from chatledger.transfer.exporting import ExportMethods
+from chatledger.transfer.history import HistoryMethods
+from chatledger.transfer.importing import ImportMethods
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -22,7 +39,79 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session, scoped_session
 
 
-class Repository(Methods, BaseRepository):
+_SCHEMA = TypeAdapter[str | None](
+    Annotated[str, Field(strict=True, max_length=63, pattern=r"^[^%\x00]*$")] | None
+)
+
+
+class Methods(
+    SessionMethods,
+    SidebarMethods,
+    AppendMethods,
+    StreamMethods,
+    MessageMethods,
+    MediaMethods,
+    VariantMethods,
+    CopyMethods,
+    StateMethods,
+    ContextMethods,
+    CompactionMethods,
+    SearchMethods,
+    UsageMethods,
+    RetentionMethods,
+    EncryptionMethods,
+    CitusMethods,
+    HistoryMethods,
+    ImportMethods,
+    ExportMethods,
+):
+    """What the sync and the async repository have in common."""
+
+    @operation
+    def upgrade(self) -> None:
+        """Create the tables, or bring them to this release's revision.
+
+        It is safe to run in several processes at once.
+        """
+        if not self._store.alter(migrating.is_current):
+            self._store.alter(migrating.upgrade)
+
+    def _open(
+        self,
+        source: object,
+        schema: str | None,
+        pgbouncer: bool,
+        tracing: object,
+        settings: Settings,
+    ) -> None:
+        if tracing is not False:
+            try:
+                from chatledger.tracing import spans
+            except ImportError:
+                raise InvalidInputError(
+                    "tracing needs chatledger's `opentelemetry` extra"
+                ) from None
+            self._trace = spans(tracing)
+        schema = checked(_SCHEMA, schema, "schema")
+        self._store = Store(Database(source, schema, pgbouncer, isinstance(self, Awaited)))
+        self._store.database.settings = settings
+
+    def _close(self) -> None:
+        if not self._is_view:
+            self._store.database.close()
+
+    def _transaction(self) -> AbstractContextManager[Self]:
+        @contextmanager
+        def block(store: Store) -> Iterator[Self]:
+            with store.transaction() as joined:
+                yield self._view(joined)
+
+        if self._trace is None:
+            return block(self._store)
+        return self._trace("transaction", self._store, None, block)  # type: ignore[no-any-return]
+
+
+class Repository(Methods):
     """Conversations in a database, given by URL or as the host's own engine. Thread-safe.
 
     `schema` puts the tables in a PostgreSQL schema or another MariaDB database. `pgbouncer` suits
@@ -47,21 +136,12 @@ class Repository(Methods, BaseRepository):
         max_append_bytes: int = MAX_APPEND_BYTES,
         tracing: "bool | TracerProvider" = False,
     ) -> None:
-        self._trace(tracing)
-        self._open(database, schema, pgbouncer, is_async=False)
-        self._store.database.settings = Settings.of(
-            price, media, keys, max_append_messages, max_append_bytes
-        )
-
-    @traced
-    def upgrade(self) -> None:
-        """Create the tables, or bring them to this release's revision. Safe to run concurrently."""
-        if not self._store.alter(schema.is_current):
-            self._store.alter(schema.upgrade)
+        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes)
+        self._open(database, schema, pgbouncer, tracing, settings)
 
     def close(self) -> None:
         """Close the connections that this repository opened. A host's engine is left alone."""
-        self._dispose()
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -73,9 +153,6 @@ class Repository(Methods, BaseRepository):
         """A view that works in the host's transaction and never commits it."""
         return self._joining(connection)
 
-    @traced
-    @contextmanager
-    def transaction(self) -> Iterator[Self]:
+    def transaction(self) -> AbstractContextManager[Self]:
         """A view whose calls are committed together when the block ends without an error."""
-        with self._store.transaction() as store:
-            yield self._view(store)
+        return self._transaction()

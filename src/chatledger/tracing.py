@@ -12,11 +12,11 @@ from typing import Any
 from opentelemetry import trace
 
 from chatledger.context import CompactionPlan, Context
+from chatledger.db.store import Store
 from chatledger.errors import InvalidInputError, TransientError
 from chatledger.models import Message, Page, Session
-from chatledger.models.fields import well_formed
-from chatledger.storage.database.store import Store
-from chatledger.storage.operations.streams import Reply
+from chatledger.models.messages import well_formed
+from chatledger.store.streams import Reply
 
 _CONVERSATION = "gen_ai.conversation.id"
 _LONGEST_KEY = 255
@@ -31,12 +31,15 @@ _USAGE = {
 }
 
 
-def tracer_of(tracing: object) -> trace.Tracer:
+def spans(tracing: object) -> Callable[[str, Store, object, Callable[[Store], Any]], Any]:
+    """What runs a repository's calls, given its `tracing` argument."""
     if tracing is True:
-        return trace.get_tracer("chatledger")
-    if isinstance(tracing, trace.TracerProvider):
-        return tracing.get_tracer("chatledger")
-    raise InvalidInputError("tracing: expected True, False or a TracerProvider")
+        tracer = trace.get_tracer("chatledger")
+    elif isinstance(tracing, trace.TracerProvider):
+        tracer = tracing.get_tracer("chatledger")
+    else:
+        raise InvalidInputError("tracing: expected True, False or a TracerProvider")
+    return lambda name, store, session, work: Call(tracer, name, store, session).run(work)
 
 
 class Call:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from chatledger.context import estimate_tokens
 from chatledger.context.plans import to_summarise
-from chatledger.context.summaries import holds_summary
+from chatledger.context.tokens import holds_summary
 from chatledger.context.window import Window, split_head
 from chatledger.errors import LimitError
 from chatledger.models import ChatMessage, OpaquePart, TextPart, ToolCall

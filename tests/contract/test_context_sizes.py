@@ -19,10 +19,9 @@ from chatledger import (
     estimate_tokens,
     formats,
 )
-from chatledger.context.shortening import CUT, shortened
+from chatledger.context.trimming import CUT, shortened
 from chatledger.formats import anthropic
-from chatledger.storage.database import direct
-from chatledger.storage.rows.windows import HOLE
+from chatledger.store.context import HOLE
 from tests.context.histories import (
     calls,
     reply,
@@ -93,7 +92,6 @@ def read(monkeypatch):
         as_rows = (lambda row: [row or ()]) if name == "fetchone" else (lambda rows: rows or ())
         fetch = getattr(CursorFetchStrategy, name)
         monkeypatch.setattr(CursorFetchStrategy, name, counted(fetch, as_rows))
-    monkeypatch.setattr(direct, "run", counted(direct.run, lambda rows: rows))
     return lengths
 
 

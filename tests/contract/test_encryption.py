@@ -17,7 +17,7 @@ from chatledger import (
     TextPart,
     ToolCall,
 )
-from chatledger.storage.rows.locking import PURGING
+from chatledger.store.sessions import PURGING
 from tests.contract.helpers import assistant, chat, texts, user
 from tests.databases import execute, plain_engine
 from tests.dumps import raw_dump

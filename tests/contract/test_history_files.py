@@ -10,7 +10,6 @@ from random import Random
 import pytest
 
 from chatledger.errors import ChatLedgerWarning, FormatError
-from chatledger.files.history import encode
 from chatledger.models import (
     ChatMessage,
     Message,
@@ -20,6 +19,7 @@ from chatledger.models import (
     ToolCall,
     Usage,
 )
+from chatledger.transfer.history_format import encode
 from tests.history_samples import (
     EXAMPLE,
     essence,

@@ -18,7 +18,7 @@ from tests.databases import execute
 def test_the_calls_cover_both_repositories():
     called = {*naming_calls(None, None, None, None), *sweeping_calls(None)}
     assert called | PLUMBING | ROOT_ONLY == PUBLIC
-    assert {name for name in dir(AsyncRepository) if not name.startswith("_")} == PUBLIC
+    assert {name for name in dir(AsyncRepository) if name[0] != "_"} == PUBLIC | {"run_sync"}
 
 
 @pytest.mark.parametrize("intruder", ["", "Alice", "alice "])

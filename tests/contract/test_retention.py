@@ -4,8 +4,8 @@ import pytest
 from sqlalchemy import text
 
 from chatledger import InvalidInputError, NotFoundError, PurgeReport, Repository
-from chatledger.storage.operations import retention
-from chatledger.storage.rows.words import text_terms
+from chatledger.store import retention
+from chatledger.store.words import text_terms
 from tests.contract.helpers import chat, texts, user
 from tests.databases import plain_engine
 from tests.sealed import only_plain

@@ -2,15 +2,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from chatledger import (
-    ImagePart,
-    InvalidInputError,
-    Message,
-    OpaquePart,
-    ReasoningPart,
-    TextPart,
-)
-from chatledger.storage.rows import listing
+from chatledger import ImagePart, InvalidInputError, Message, OpaquePart, ReasoningPart, TextPart
+from chatledger.store import sidebar as listing
 from tests.contract.helpers import assistant, calling, chat, result, system, user
 from tests.storage.statements import recorded
 

@@ -6,7 +6,7 @@ import pytest
 
 from chatledger import FormatError, InvalidInputError, Usage, formats
 from chatledger.formats import ai_sdk
-from chatledger.formats.assemblers import ASSEMBLERS
+from chatledger.store.streams import ASSEMBLERS
 from tests.contract.helpers import chat, texts, user
 from tests.formats.events import chunk, events_of, gemini_chunk, researched, response, sdk_events
 from tests.formats.samples import item_call, item_message

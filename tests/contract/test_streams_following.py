@@ -10,7 +10,8 @@ import pytest
 from sqlalchemy import Pool, event
 
 from chatledger import AsyncRepository, ConflictError, InvalidInputError, Message, Usage
-from chatledger.storage.operations import saving, streams
+from chatledger.store import streams
+from chatledger.store import streams as saving
 from tests.contract.helpers import chat
 from tests.formats.events import events_of, researched
 

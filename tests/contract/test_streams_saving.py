@@ -17,10 +17,10 @@ from chatledger import (
     StorageError,
     TransientError,
 )
-from chatledger.storage.database.engines import driver_url
-from chatledger.storage.database.store import Store
-from chatledger.storage.operations import streams
-from chatledger.storage.schema.tables import deltas
+from chatledger.db.engines import driver_url
+from chatledger.db.schema import deltas
+from chatledger.db.store import Store
+from chatledger.store import streams
 from tests.contract.helpers import chat, texts
 from tests.storage.statements import recorded
 

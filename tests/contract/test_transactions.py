@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import (
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Repository
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 from tests.blocking import Blocking
 from tests.contract.helpers import chat, texts, user
 from tests.databases import plain_engine

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
 from chatledger import AsyncRepository, Repository
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 from tests import sealed  # noqa: F401  Each process has to import it.
 from tests.blocking import Blocking, background_loop
 from tests.databases import SERVERS

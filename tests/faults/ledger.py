@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import groupby, pairwise
 
 from chatledger import ChatMessage, TransientError
-from chatledger.models.references import SHORTEST
+from chatledger.models.media import SHORTEST
 from tests.faults.clients import seeded
 from tests.media.samples import models, photo
 

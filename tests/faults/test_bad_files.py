@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import inspect, select, text
 
 from chatledger import FormatError, LimitError, Repository, metadata
-from chatledger.storage.schema.tables import search_terms
+from chatledger.db.schema import search_terms
 from chatledger.transfer.exporting import FORMATS
 from tests.contract.helpers import user
 from tests.databases import SERVERS, execute, plain_engine

@@ -8,8 +8,8 @@ import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from chatledger import AsyncRepository
-from chatledger.storage.database.engines import driver_url
-from chatledger.storage.database.pools import queues
+from chatledger.db.engines import driver_url
+from chatledger.db.store import queues
 from tests.faults.clients import SCALE, engines, opened, seeded, wait_until
 
 
@@ -46,7 +46,7 @@ async def cancel_tasks(repo, ledger, insistent):
 
 @pytest.fixture(autouse=True)
 def own_pools_of_2(monkeypatch):
-    monkeypatch.setattr("chatledger.storage.database.access.POOL_SIZE", 2)
+    monkeypatch.setattr("chatledger.db.store.POOL_SIZE", 2)
 
 
 @pytest.mark.parametrize("insistent", [False, True], ids=["once", "at every await"])

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import event
 
 from chatledger import StorageError, TransientError
-from chatledger.storage.database.store import ATTEMPTS
+from chatledger.db.store import ATTEMPTS
 from tests.contract.helpers import at_once, chat, texts, user
 from tests.faults.clients import engines, on_servers, opened
 

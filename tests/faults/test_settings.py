@@ -3,7 +3,7 @@
 import pytest
 
 from chatledger import InvalidInputError
-from chatledger.storage.database.engines import driver_url
+from chatledger.db.engines import driver_url
 from tests.databases import SERVERS
 
 

@@ -8,8 +8,8 @@ from sqlalchemy import create_engine, make_url
 from sqlalchemy.util import greenlet_spawn
 
 from chatledger import InvalidInputError, Repository, StorageError, TransientError
-from chatledger.storage.database.dialects import postgres_urls
-from chatledger.storage.database.engines import driver_url
+from chatledger.db import postgres as postgres_urls
+from chatledger.db.engines import driver_url
 from tests.contract.helpers import chat, texts
 from tests.databases import SERVERS, execute
 from tests.faults.clients import on_servers

@@ -41,7 +41,7 @@ def coordinator():
 
 @pytest.fixture(params=["sync-engine", "async-engine"])  # As on Citus, no append autocommits.
 def repo(request, coordinator, owner, monkeypatch):
-    monkeypatch.setattr("chatledger.storage.database.store.ATTEMPTS", 2)
+    monkeypatch.setattr("chatledger.db.store.ATTEMPTS", 2)
     with opened(coordinator, request.param) as root:
         root.for_owner(owner).create_session(key="chat")
         yield root.for_owner(owner)

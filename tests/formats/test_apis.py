@@ -12,7 +12,7 @@ from mistral_common.tokens.tokenizers.base import TokenizerVersion
 
 from chatledger import ChatMessage, FilePart, FormatError, InvalidInputError
 from chatledger.formats import gemini, openai_chat
-from chatledger.formats.openai_chat.apis import APIS
+from chatledger.formats.chat_servers import APIS
 from tests.context.histories import calls, reply, result, system, user
 from tests.formats.histories import histories
 from tests.formats.rules import check

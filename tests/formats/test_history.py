@@ -4,8 +4,9 @@ import traceback
 import pytest
 
 from chatledger.errors import ChatLedgerWarning, FormatError, LimitError
-from chatledger.files.history import decode, encode, parse
 from chatledger.models import ImageUrlPart, Message, Session, TextPart, ToolCall
+from chatledger.transfer.history_format import decode, encode
+from chatledger.transfer.sources import parse
 from tests.history_samples import EXAMPLE, essence, example
 
 pytestmark = pytest.mark.filterwarnings("error::chatledger.errors.ChatLedgerWarning")

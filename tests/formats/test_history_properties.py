@@ -7,8 +7,9 @@ from random import Random
 import pytest
 
 from chatledger.errors import FormatError
-from chatledger.files.history import decode, encode, parse
 from chatledger.models import Session
+from chatledger.transfer.history_format import decode, encode
+from chatledger.transfer.sources import parse
 from tests.history_samples import (
     TEXTS,
     VALUES,

@@ -7,7 +7,7 @@ import pytest
 
 import chatledger
 from chatledger import formats
-from chatledger.formats.shared.note_table import NOTES
+from chatledger.formats.shared.notes import NOTES
 from tests.formats.rules import FORMATS
 from tests.formats.samples import REQUESTS
 

@@ -4,7 +4,7 @@ import pytest
 
 from chatledger import ChatLedgerWarning, ChatMessage, FormatError, ImagePart, formats
 from chatledger.formats import anthropic
-from chatledger.formats.shared import sizes
+from chatledger.formats.shared import codec as sizes
 from tests.context.histories import calls, result, user
 from tests.formats.rules import FORMATS
 

@@ -7,7 +7,7 @@ import pytest
 
 from chatledger import FormatError, formats
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
-from chatledger.formats.assemblers import ASSEMBLERS
+from chatledger.store.streams import ASSEMBLERS
 from tests.formats.events import (
     chunk,
     client,

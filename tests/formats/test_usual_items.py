@@ -7,9 +7,9 @@ from copy import deepcopy
 import pytest
 
 from chatledger.formats import openai_responses
-from chatledger.formats.openai_responses import payloads
-from chatledger.formats.openai_responses.usual import usual_items
-from chatledger.formats.shared.note_table import NOTES
+from chatledger.formats import openai_responses as payloads
+from chatledger.formats.responses_items import usual_items
+from chatledger.formats.shared.notes import NOTES
 from tests.formats.samples import REQUESTS
 
 DONE = {"id": "x", "status": "completed"}

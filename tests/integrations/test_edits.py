@@ -6,9 +6,9 @@ from langchain_core.documents import Document
 from pydantic_ai import messages as ai
 
 from chatledger import ChatMessage, Message, TextPart, formats
-from chatledger.files import history
 from chatledger.formats.shared.edits import edited_fields
 from chatledger.integrations import langchain, pydantic_ai
+from chatledger.transfer import history_format as history
 from tests.formats import samples as s
 
 OLD = "my PIN is 4921"

@@ -7,10 +7,10 @@ import pytest
 from google.adk.events import Event, EventActions
 
 from chatledger import AsyncRepository, Repository
-from chatledger.files.conversation import digest
 from chatledger.integrations.adk import ChatLedgerSessionService
 from chatledger.integrations.langgraph import ChatLedgerSaver
 from chatledger.integrations.pydantic_ai import ChatLedgerStore
+from chatledger.transfer.conversations import digest
 from tests.dumps import raw_dump
 from tests.integrations import scripts
 from tests.integrations.adk_scripts import adk_turn

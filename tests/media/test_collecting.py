@@ -4,9 +4,7 @@ from datetime import timedelta
 import obstore
 import pytest
 
-from chatledger import (
-    Repository,
-)
+from chatledger import Repository
 from tests.contract.helpers import chat
 from tests.databases import execute
 from tests.media.samples import models, photo, picture

@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import CursorResult
 
 from chatledger import ChatMessage, Message, OpaquePart, Repository, ToolCall
-from chatledger.storage.rows import searching, sizes
+from chatledger.store import rows as sizes
+from chatledger.store import search as searching
 from tests.contract.helpers import chat, user
 from tests.databases import execute, plain_engine
 from tests.media.samples import photo
@@ -96,7 +97,7 @@ def test_calls_read_no_more_than_they_need_and_a_batch_at_a_time(empty_url, medi
 
 
 def test_a_large_append_is_written_in_batches_and_kept_in_order(url, monkeypatch):
-    monkeypatch.setattr("chatledger.storage.operations.appending.BATCH_BYTES", BATCH)
+    monkeypatch.setattr("chatledger.store.appending.BATCH_BYTES", BATCH)
     with Repository(plain_engine(url)) as root, recorded() as statements:
         repo = root.for_owner(uuid.uuid4().hex)
         stored = chat(repo, *(photo(n, INLINE * 3 // 4) for n in range(7)))

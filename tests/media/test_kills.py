@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from chatledger import Repository
-from chatledger.storage.database.objects import Objects
+from chatledger.db.objects import Objects
 from tests.contract.helpers import chat
 from tests.faults.clients import exit_codes, processes
 from tests.media.samples import Shelf, models, photo

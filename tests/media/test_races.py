@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from chatledger import Repository
-from chatledger.storage.rows import media
+from chatledger.store import media
 from tests.contract.helpers import chat
 from tests.media.samples import Shelf, models, photo
 

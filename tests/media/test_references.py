@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from chatledger import ChatMessage, FilePart, ImagePart, InvalidInputError, OpaquePart
-from chatledger.models.references import NOTE, attach, detach, references, spell
+from chatledger.models.media import attach, detach, references, spell
+from chatledger.models.messages import NOTE
 from tests.media.samples import b64, photo, picture
 
 DATA = picture()

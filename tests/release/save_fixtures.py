@@ -8,7 +8,6 @@ import asyncio
 import io
 import json
 import re
-import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -22,7 +21,6 @@ import chatledger as cl
 from tests.contract.helpers import assistant, calling, chat, result, system, user
 from tests.databases import execute, new_database
 from tests.media.samples import photo
-from tests.release.surface import RECORD
 from tests.sealed import KEY
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -156,4 +154,3 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             save(folder, Path(scratch))
     asyncio.run(save_frameworks(release / "frameworks.sqlite"))
-    shutil.copy(RECORD, release)

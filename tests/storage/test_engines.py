@@ -8,10 +8,8 @@ from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, create_async_engine
 from sqlalchemy.orm import Session, scoped_session
 
-from chatledger import AsyncRepository, ConflictError, InvalidInputError, Message, Repository
-from chatledger.storage.database import direct
+from chatledger import AsyncRepository, InvalidInputError, Repository
 from tests.contract.helpers import at_once, chat, texts, user
-from tests.storage.statements import recorded
 
 
 def test_sqlite_is_durable_and_shared(tmp_path):
@@ -100,22 +98,3 @@ def test_an_interrupted_sqlite_connection_keeps_no_lock_for_its_cursors(tmp_path
     with closing(sqlite3.connect(file, timeout=0)) as other:
         other.execute("BEGIN IMMEDIATE")
         assert other.execute("SELECT * FROM numbers").fetchall() == []
-
-
-def test_hot_statements_skip_sqlalchemy_only_on_our_own_unwatched_sqlite_engine(monkeypatch):
-    sent, run = [], direct.run
-    monkeypatch.setattr(direct, "run", lambda *given: sent.append(given[1]) or run(*given))
-
-    def turn(repo):
-        sent.clear()
-        stored = repo.append(repo.create_session().session_id, Message(role="user", key="k"))
-        assert repo.list_messages(stored[0].session_id, last=5) == stored
-        with pytest.raises(ConflictError):
-            repo.append(stored[0].session_id, Message(role="user", key="k", content="other"))
-        return len(sent)
-
-    with Repository("sqlite://") as ours, Repository(create_engine("sqlite://")) as hosts:
-        ours.upgrade(), hosts.upgrade()
-        assert (turn(ours), turn(hosts)) == (5, 0)
-        with recorded():
-            assert turn(ours) == 0

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from chatledger import Message, Repository, metadata
-from chatledger.storage.operations import retention
-from chatledger.storage.rows import words
+from chatledger.store import retention, words
 from tests.contract.helpers import assistant, chat, system, user
 from tests.databases import BACKENDS, execute, new_database, plain_engine
 from tests.storage.reads import rows_read

@@ -13,8 +13,8 @@ from sqlalchemy import AsyncAdaptedQueuePool, NullPool, event
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from chatledger import AsyncRepository, InvalidInputError
-from chatledger.storage.database.engines import driver_url
-from chatledger.storage.rows import codec
+from chatledger.db.engines import driver_url
+from chatledger.store import rows as codec
 from tests.contract.helpers import at_once, user
 from tests.faults.clients import on_servers
 

@@ -15,8 +15,8 @@ from sqlalchemy import Column, Integer, MetaData, Table, event, inspect, make_ur
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from chatledger import Message, Repository, SchemaError, include_object, metadata
-from chatledger.storage.database import migrating as schema
-from chatledger.storage.database.engines import driver_url
+from chatledger.db import migrating as schema
+from chatledger.db.engines import driver_url
 from tests.contract.helpers import chat, texts
 from tests.databases import execute, new_database, plain_engine
 
@@ -192,7 +192,7 @@ def test_a_generated_revision_runs(tmp_path):
         shutil.copytree(CHECKOUT / name, tmp_path / name)
     shutil.copy(CHECKOUT / "alembic.ini", tmp_path)
     alembic("", "upgrade", "head", cwd=tmp_path, checkout=tmp_path)
-    with (tmp_path / "src/chatledger/storage/schema/tables.py").open("a") as declared:
+    with (tmp_path / "src/chatledger/db/schema.py").open("a") as declared:
         declared.write('sessions.append_column(Column("note", AnyText))')
     generate = "revision", "--autogenerate", "--rev-id", "9000", "-m", "note"
     for command in (generate, ("upgrade", "head")):

@@ -19,9 +19,9 @@ from chatledger import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.parts import PART_TYPES
-from chatledger.storage.schema import tables
-from chatledger.transfer import backup
+from chatledger.db import schema as tables
+from chatledger.models.messages import PART_TYPES
+from chatledger.transfer import backups as backup
 from tests.databases import BACKENDS, new_database, plain_engine
 from tests.transfer.samples import counts, exported, jsonl, texts
 

@@ -17,7 +17,7 @@ from chatledger import (
     Repository,
     ToolCall,
 )
-from chatledger.transfer import listing
+from chatledger.transfer import backups as listing
 from tests.transfer.samples import counts, exported, jsonl, request, texts
 
 REPLY = ChatMessage(role="assistant", content="ok")

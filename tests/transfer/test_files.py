@@ -10,15 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from chatledger import (
-    FormatError,
-    ImportLimits,
-    InvalidInputError,
-    LimitError,
-    StorageError,
-)
-from chatledger.files import records
-from chatledger.files.sources import HEAD_BYTES
+from chatledger import FormatError, ImportLimits, InvalidInputError, LimitError, StorageError
+from chatledger.transfer import reading as records
+from chatledger.transfer.sources import HEAD_BYTES
 from tests.transfer.samples import (
     Pipe,
     array,
@@ -134,7 +128,7 @@ def test_a_history_file_has_limits_on_its_messages_values_and_wide_text(local, m
     local.import_history(jsonl(history("a")), max_bytes=250)
     with pytest.raises(LimitError, match="emoji"):
         local.import_history(jsonl(history("🙂")), max_bytes=250)
-    monkeypatch.setattr("chatledger.files.limits.MAX_MESSAGES", 0)
+    monkeypatch.setattr("chatledger.transfer.conversations.MAX_MESSAGES", 0)
     with pytest.raises(LimitError, match=r"the file: .* 30 JSON values"):
         local.import_history(jsonl(document | {"junk": [0] * 30}), max_messages=3)
 
@@ -250,7 +244,7 @@ def test_a_conversation_of_too_many_messages_is_refused(local, record):
 
 @pytest.mark.parametrize("container", [array, jsonl])
 def test_values_count_towards_the_limit_but_commas_in_text_do_not(local, monkeypatch, container):
-    monkeypatch.setattr("chatledger.files.limits.MAX_MESSAGES", 1)
+    monkeypatch.setattr("chatledger.transfer.conversations.MAX_MESSAGES", 1)
     file = container(request("a", junk=[0] * 20), request('\\",[{' * 20))
     report = local.import_file(file, limits=ImportLimits(max_messages=2))
     assert (counts(report), report.imported[0].place[-1]) == ((1, 0, 1), "2")

@@ -11,17 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from chatledger import ChatLedgerError, ChatLedgerWarning, InvalidInputError
-from chatledger.cli import (
-    encryption,
-    exporting,
-    importing,
-    media,
-    reports,
-    retention,
-    schema,
-    sessions,
-    variants,
-)
+from chatledger.cli import files, reports, retention, schema, sessions
 from chatledger.cli.invocation import Invocation
 from chatledger.cli.output import complain
 
@@ -29,16 +19,16 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     "Read": {
         "list": sessions.list_sessions,
         "show": sessions.show,
-        "variants": variants.variants,
+        "variants": sessions.variants,
         "search": reports.search,
         "usage": reports.usage,
     },
-    "Import and export": {"import": importing.import_files, "export": exporting.export},
+    "Import and export": {"import": files.import_files, "export": files.export},
     "Change": {
         "fork": sessions.fork,
         "delete": sessions.delete,
         "restore": sessions.restore,
-        "switch": variants.switch,
+        "switch": sessions.switch,
         "move": sessions.move,
     },
     "Delete for good": {"purge": retention.purge, "erase": retention.erase},
@@ -46,8 +36,8 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "upgrade": schema.upgrade,
         "index": schema.index,
         "distribute": schema.distribute,
-        "move-media": media.move_media,
-        "reencrypt": encryption.reencrypt,
+        "move-media": retention.move_media,
+        "reencrypt": schema.reencrypt,
     },
 }
 _SHARED_OPTIONS = {"--db": 1, "--schema": 1, "--owner": 1, "--json": 0}  # And how many values.

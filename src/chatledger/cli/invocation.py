@@ -1,14 +1,19 @@
-"""What every command works with: the shared options, the database, and its sessions by name."""
+"""Options that several commands take.
 
+What every command works with: the shared options, the database, and its sessions by name.
+"""
+
+import json
 import os
 import re
 import sys
 from base64 import urlsafe_b64decode
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from sqlalchemy import URL, NullPool, create_engine, inspect, make_url
@@ -16,6 +21,40 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from chatledger import InvalidInputError, NotFoundError, Repository, Session
 from chatledger.cli.output import note, print_json, say
+
+Limit = Annotated[int, typer.Option("--limit", "-n", metavar="N", help="At most so many.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on where an earlier page ended.")]
+OwnerPrefix = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Cover every owner whose name starts with this.")
+]
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter("expected 2026-03-01 or 2026-03-01T09:30+01:00") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _time_option(meaning: str) -> Any:
+    return typer.Option(parser=_moment, metavar="TIME", help=f"{meaning} this ISO time, in UTC.")
+
+
+Since = Annotated[datetime | None, _time_option("From")]
+Until = Annotated[datetime | None, _time_option("Before")]
+
+
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise typer.BadParameter("""expected a JSON object, such as '{"pinned": true}'""") from None
+
+
+def json_option(meaning: str) -> Any:
+    return typer.Option(parser=_json_object, metavar="JSON", help=meaning)
+
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id or a key.")]
 AllOwners = Annotated[bool, typer.Option("--all-owners", help="Cover every owner.")]

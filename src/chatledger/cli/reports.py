@@ -10,8 +10,16 @@ from rich.padding import Padding
 from rich.table import Column
 
 from chatledger import SearchHit, UsageTotal
-from chatledger.cli.invocation import AllOwners, UsageError, invocation
-from chatledger.cli.options import Cursor, Limit, OwnerPrefix, Since, Until
+from chatledger.cli.invocation import (
+    AllOwners,
+    Cursor,
+    Limit,
+    OwnerPrefix,
+    Since,
+    Until,
+    UsageError,
+    invocation,
+)
 from chatledger.cli.output import (
     clipped,
     dollars,

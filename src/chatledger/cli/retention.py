@@ -1,4 +1,7 @@
-"""`purge` and `erase`: the commands that cannot be undone."""
+"""`purge` and `erase`: the commands that cannot be undone.
+
+`move-media`.
+"""
 
 import re
 import sys
@@ -12,7 +15,7 @@ import typer
 
 from chatledger import PurgeReport
 from chatledger.cli.invocation import AllOwners, Invocation, UsageError, invocation
-from chatledger.cli.output import complain, count, err, line, named, named_owner
+from chatledger.cli.output import complain, count, err, line, named, named_owner, progress_bar
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say how much would go.")]
@@ -103,3 +106,11 @@ def _conclude(run: Invocation, report: PurgeReport, action: str, dry_run: bool) 
 
 def _amount(report: PurgeReport) -> str:
     return f"{count(report.sessions, 'session')} and {count(report.messages, 'message')}"
+
+
+def move_media(context: typer.Context, all_owners: AllOwners = False) -> None:
+    """Move large media out of the messages, to where CHATLEDGER_MEDIA says."""
+    run = invocation(context)
+    with progress_bar("Moving media"):
+        moved = run.reaching(all_owners).move_media(all_owners=all_owners)
+    run.report({"moved": moved}, f"Moved {count(moved, 'item')}.")

@@ -1,4 +1,7 @@
-"""`upgrade`, `index` and `distribute`. They act on the whole database, whatever the owner."""
+"""`upgrade`, `index` and `distribute`. They act on the whole database, whatever the owner.
+
+`reencrypt`.
+"""
 
 from typing import Annotated
 
@@ -33,3 +36,11 @@ def distribute(
     run = invocation(context)
     run.database.distribute(shard_count=shard_count)
     run.report({"distributed": True}, "The tables are distributed by owner.")
+
+
+def reencrypt(context: typer.Context) -> None:
+    """Encrypt everything with the first key in CHATLEDGER_KEYS."""
+    run = invocation(context)
+    with progress_bar("Encrypting") as progress:
+        written = run.database.reencrypt(progress=progress)
+    run.report({"written": written}, f"All is under the first key; wrote {count(written, 'row')}.")

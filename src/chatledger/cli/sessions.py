@@ -1,4 +1,7 @@
-"""`list`, `show`, `fork`, `move`, `delete` and `restore`."""
+"""`list`, `show`, `fork`, `move`, `delete` and `restore`.
+
+`variants` and `switch`.
+"""
 
 from typing import Annotated, Any
 
@@ -6,8 +9,17 @@ import typer
 from rich.table import Column
 
 from chatledger import Page, Preview, Session
-from chatledger.cli.invocation import IncludeCompacted, SessionName, invocation
-from chatledger.cli.options import Cursor, Limit, OwnerPrefix, Since, Until, json_option
+from chatledger.cli.invocation import (
+    Cursor,
+    IncludeCompacted,
+    Limit,
+    OwnerPrefix,
+    SessionName,
+    Since,
+    Until,
+    invocation,
+    json_option,
+)
 from chatledger.cli.output import (
     clipped,
     excerpt,
@@ -170,3 +182,32 @@ def restore(context: typer.Context, session: SessionName, message: MessageId = N
         )
     else:
         run.report(run.chats.restore_session(found.session_id), f"Restored {named(found)}.")
+
+
+VariantId = Annotated[int, typer.Argument(metavar="ID", min=1, help="A message's id.")]
+
+
+def variants(context: typer.Context, session: SessionName, message: VariantId) -> None:
+    """List the messages that stand in this one's place, oldest first."""
+    run = invocation(context)
+    found = run.chats.list_variants(run.session(session).session_id, message)
+    if run.json:
+        return print_json(found)
+    columns = {
+        "ID": Column(style="cyan", no_wrap=True),
+        "Created": Column(style="dim", no_wrap=True),
+        "Line": Column(style="green", no_wrap=True),
+        "Text": Column(),
+    }
+    rows = [
+        (str(m.message_id), local_time(m.created_at), "" if m.aside else "current", excerpt(m.text))
+        for m in found
+    ]
+    return print_table(columns, rows)
+
+
+def switch(context: typer.Context, session: SessionName, message: VariantId) -> None:
+    """Make a message's line the current one."""
+    run = invocation(context)
+    changed = run.chats.switch_variant(run.session(session).session_id, message)
+    run.report(changed, f"Message {message} is on the current line of {named(changed)}.")

@@ -1,28 +1,112 @@
-"""Mends a history and groups it into blocks, between which it may be cut anywhere.
+"""What a model wrote that no provider takes back as it is.
+
+Mends a history and groups it into blocks, between which it may be cut anywhere.
 
 A block is a user message, an instruction, or a round: consecutive assistant messages with the
 results of their calls. What becomes of a block never depends on the blocks before it, so the
 newest rows of a session give the same blocks as the whole session does.
+
+Removes Anthropic thinking whose signature may no longer hold.
+
+A signature covers every message before its block. Anthropic allows blocks to be removed from the
+start of a history, from its end, or all of them, so those that stay must be one unbroken run.
 """
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from chatledger.context.noted import drawn_images, is_async, is_running, takes_free_text
-from chatledger.context.pairing import Pair, answered_calls
-from chatledger.context.replies import as_object, without_declined
+from pydantic_core import from_json, to_json
+
+from chatledger.context.pairing import (
+    Pair,
+    answered_calls,
+    dig,
+    drawn_images,
+    is_async,
+    is_running,
+    takes_free_text,
+)
 from chatledger.context.values import Entry, Repair, RepairKind, Unanswered
 from chatledger.models import (
     ChatMessage,
     ContentPart,
+    Message,
     OpaquePart,
     ReasoningPart,
     TextPart,
     ToolCall,
 )
 from chatledger.models.messages import INSTRUCTION_ROLES
+
+M = TypeVar("M", bound=ChatMessage | Message)
+
+_ATTEMPTED = ("tool_use", "connector_text", "thinking", "redacted_thinking")
+
+
+def as_object(arguments: str) -> str:
+    """A call's arguments if they spell a JSON object, or else an object that holds them."""
+    try:
+        if isinstance(from_json(arguments, allow_inf_nan=False), dict):
+            return arguments
+    except ValueError:
+        pass
+    return to_json({"arguments": arguments} if arguments else {}).decode()
+
+
+def last_fallback(message: ChatMessage | Message) -> int | None:
+    """The index of the part at which Anthropic last handed a declined reply to another model."""
+    found = None
+    for index, part in enumerate(message.parts):
+        if _kind(part) == "fallback":
+            found = index
+    return found
+
+
+def without_declined(message: M) -> M:
+    """A reply less the thinking and calls of a model that declined; itself if there are none.
+
+    Text and finished server tools stay, and so does the `fallback` block, in its place.
+    """
+    if message.role != "assistant" or not any(map(_kind, message.parts)):
+        return message
+    end = last_fallback(message)
+    declined = 0 if end is None else _calls_before(message.parts[end])
+    attempt, rest = message.parts[: end or 0], message.parts[end or 0 :]
+    answered = [dig(part.data, "tool_use_id") for part in message.parts if part.type == "opaque"]
+    parts = [part for part in attempt if _outlasts_its_attempt(part, answered)]
+    parts += [part for part in rest if _kind(part) != "tool_use"]  # Those of a refusal.
+    if not declined and len(parts) == len(message.parts):
+        return message
+    shifted = [_shifted(part, declined) for part in parts]
+    update = {"parts": shifted, "tool_calls": message.tool_calls[declined:]}
+    return message.model_copy(update=update)  # type: ignore[return-value]
+
+
+def _kind(part: ContentPart) -> object:
+    return part.type == "opaque" and part.provider == "anthropic" and part.data.get("type")
+
+
+def _outlasts_its_attempt(part: ContentPart, answered: list[object]) -> bool:
+    if part.type == "opaque" and _kind(part) in ("server_tool_use", "mcp_tool_use"):
+        return part.data.get("id") in answered
+    return part.type != "reasoning" and _kind(part) not in _ATTEMPTED
+
+
+def _calls_before(part: ContentPart) -> int:
+    count = dig(part.extras, "anthropic", "after_calls")
+    return count if isinstance(count, int) else 0
+
+
+def _shifted(part: ContentPart, dropped_calls: int) -> ContentPart:
+    if not (count := _calls_before(part)):
+        return part
+    noted = part.extras["anthropic"] | {"after_calls": max(0, count - dropped_calls)}
+    return part.model_copy(update={"extras": part.extras | {"anthropic": noted}})
+
 
 INTERRUPTED = "The tool call was interrupted and has no result. It may or may not have run."
 
@@ -269,3 +353,88 @@ def _has_reasoning(message: ChatMessage) -> bool:
 
 def _has_text(text: str) -> bool:
     return bool(text) and not text.isspace()
+
+
+# The other repairs touch only what no request can have carried, so no signature covers it.
+_REWRITES = ("closed_call", "dropped_call", "dropped_result", "moved_result")
+# Where the formats and the adapters keep what a gateway added to a part, and to a message.
+_OPENROUTER: list[tuple[str | int, ...]] = [
+    ("openai_chat", "keys"),
+    ("openai_responses", "keys"),
+    ("pydantic_ai", "shape", 0, "provider_details"),
+    ("langchain", "shape", 0),
+]
+_LITELLM: dict[str, list[tuple[str | int, ...]]] = {
+    "openai_chat": [("keys",), ("keys", "provider_specific_fields")],
+    "langchain": [("fields", 0, "additional_kwargs")],
+}
+
+
+def without_stale_thinking(blocks: Sequence[Block], edited_through: int) -> list[Block]:
+    """Keep only the thinking that came after the latest edit and before the first repair."""
+    # A reply that directly follows an edit may have been requested before it.
+    stale_through = edited_through and edited_through + 1
+    fresh = []
+    rewritten = False
+    for block in blocks:
+        kinds = [repair.kind for repair in block.repairs if repair.kind in _REWRITES]
+        # A repair among the results lies behind the thinking of the message that made the calls.
+        within = "dropped_call" in kinds or (kinds and _replies(block) > 1)
+        stale = rewritten or within or block.position <= stale_through
+        fresh.append(without_thinking(block) if stale else block)
+        rewritten = rewritten or bool(kinds)
+    return fresh
+
+
+def without_thinking(block: Block) -> Block:
+    """The block with no Anthropic thinking; the same object if it had none."""
+    for _, message in block.messages:
+        if (message.parts or message.extras) and _thinks(message):
+            break
+    else:
+        return block
+    bare = replace(block, messages=[], repairs=list(block.repairs))
+    for message_id, message in block.messages:
+        if _thinks(message):
+            bare.repairs.append(Repair("dropped_thinking", message_id))
+            message = _thoughtless(message)
+            if not any(part.type == "reasoning" for part in message.parts) and is_empty(message):
+                continue
+        bare.messages.append((message_id, message))
+    return bare
+
+
+def has_thinking(messages: Iterable[ChatMessage]) -> bool:
+    return any(_thinks(message) for message in messages if message.parts or message.extras)
+
+
+def _thinks(message: ChatMessage) -> bool:
+    return any(map(_is_thinking, message.parts)) or bool(_thinking_blocks(message))
+
+
+def _is_thinking(part: ContentPart) -> bool:
+    """OpenRouter names the model's maker in `format`, whichever way the part then came."""
+    if not isinstance(part, ReasoningPart):
+        return False
+    sources = (dig(part.extras, *path, "format") for path in _OPENROUTER)
+    return part.provider == "anthropic" or any(str(s).startswith("anthropic") for s in sources)
+
+
+def _thinking_blocks(message: ChatMessage) -> list[tuple[str | int, ...]]:
+    """Where in its `extras` a message has Claude's own blocks, as LiteLLM passes them on."""
+    if message.role != "assistant" or _LITELLM.keys().isdisjoint(message.extras):
+        return []
+    paths = ((name, *path) for name, paths in _LITELLM.items() for path in paths)
+    return [path for path in paths if dig(message.extras, *path, "thinking_blocks")]
+
+
+def _thoughtless(message: ChatMessage) -> ChatMessage:
+    parts = [part for part in message.parts if not _is_thinking(part)]
+    extras = deepcopy(message.extras)
+    for path in _thinking_blocks(message):
+        del dig(extras, *path)["thinking_blocks"]
+    return message.model_copy(update={"parts": parts, "reasoning_content": "", "extras": extras})
+
+
+def _replies(block: Block) -> int:
+    return sum(message.role == "assistant" for _, message in block.messages)

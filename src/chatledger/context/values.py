@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from chatledger.models import ChatMessage, Status
-from chatledger.models.fields import Int64, Owner, Text, Value
+from chatledger.models.messages import Int64, Owner, Text, Value
 
 CountTokens = Callable[[ChatMessage], int]
 Unanswered = Literal["close", "drop"]

@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from chatledger.context.blocks import Block, in_order, to_blocks
-from chatledger.context.shortening import shortened
-from chatledger.context.summaries import holds_summary, summary_alone
-from chatledger.context.thinking import without_stale_thinking, without_thinking
-from chatledger.context.tokens import estimate_tokens
+from chatledger.context.blocks import (
+    Block,
+    in_order,
+    to_blocks,
+    without_stale_thinking,
+    without_thinking,
+)
+from chatledger.context.tokens import estimate_tokens, holds_summary, summary_alone
+from chatledger.context.trimming import shortened
 from chatledger.context.values import Context, CountTokens, Entry, Gap, Repair, Thinking, Unanswered
 from chatledger.errors import LimitError
 from chatledger.models import ChatMessage

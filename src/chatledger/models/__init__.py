@@ -1,20 +1,31 @@
 """Values: what goes into the store and what comes out. No SQL."""
 
-from chatledger.models.messages import ChatMessage, FinishReason, Message, Role, Status, Usage
-from chatledger.models.parts import (
+from chatledger.models.messages import (
     AudioPart,
+    ChatMessage,
     ContentPart,
     FilePart,
+    FinishReason,
     ImagePart,
     ImageUrlPart,
+    Message,
     OpaquePart,
     ReasoningPart,
+    Role,
+    Status,
     TextPart,
     ToolCall,
+    Usage,
 )
-from chatledger.models.reports import PurgeReport, SearchHit, UsageTotal
-from chatledger.models.sessions import Page, Preview, Session
-from chatledger.models.streams import Delta
+from chatledger.models.results import (
+    Delta,
+    Page,
+    Preview,
+    PurgeReport,
+    SearchHit,
+    Session,
+    UsageTotal,
+)
 
 __all__ = [
     "AudioPart",

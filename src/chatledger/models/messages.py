@@ -1,13 +1,263 @@
-"""A message as a model sees it, and as a stored row."""
+"""The field types that all values share. Whatever passes them fits all three databases.
 
+Building a value from fields that were validated before they were stored.
+
+The pieces of a message: content parts and tool calls.
+
+`extras` on each holds, under a format's name, only what that format needs beyond the typed
+fields to write the piece back exactly. Other formats ignore it.
+
+A message as a model sees it, and as a stored row.
+"""
+
+import math
+import re
 from collections.abc import Mapping
-from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Literal, Self
+from decimal import Context, Decimal
+from operator import itemgetter, not_
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import core_schema
 
-from chatledger.models.fields import MAX_INT64, Dollars, Int64, JsonObject, Key, Owner, Text, Value
-from chatledger.models.parts import ContentPart, ReasoningPart, TextPart, ToolCall
+from chatledger.errors import InvalidInputError
+
+MAX_INT64 = 2**63 - 1
+MAX_KEY_LENGTH = 255
+MAX_JSON_DEPTH = 100
+COST_PLACES = 27
+EXACT = Context(prec=100)  # For sums of costs, which the default context would round.
+_MAX_JSON_INTEGER = 10**4000  # Python refuses to print integers much longer than this.
+
+T = TypeVar("T")
+
+
+def well_formed(text: str) -> str:
+    """Replace each lone surrogate, which UTF-8 cannot hold, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _exact(name: str) -> str:
+    # Mending a name could make two owners one, so an odd one is refused instead.
+    if len(name) > MAX_KEY_LENGTH or "\0" in name or well_formed(name) != name:
+        raise ValueError(f"must be at most {MAX_KEY_LENGTH} characters, without NUL or surrogates")
+    return name
+
+
+def json_copy(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, str):
+        return well_formed(value)
+    if depth > MAX_JSON_DEPTH:
+        raise ValueError(f"JSON is nested more than {MAX_JSON_DEPTH} deep")
+    if isinstance(value, dict):
+        if not value:
+            return {}
+        if not all(isinstance(name, str) for name in value):
+            raise ValueError("JSON keys must be strings")
+        return {well_formed(name): json_copy(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_copy(item, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("JSON cannot hold NaN or infinity")
+    if isinstance(value, int) and abs(value) > _MAX_JSON_INTEGER:
+        raise ValueError("JSON integers may have at most 4000 digits")
+    if value is None or isinstance(value, int | float):
+        return value
+    raise ValueError(f"JSON cannot hold a value of type {type(value).__name__}")
+
+
+def _storable(amount: Decimal) -> Decimal:
+    return amount if amount == (kept := round_cost(amount)) else kept
+
+
+def round_cost(amount: Decimal) -> Decimal:
+    """`amount` with exactly `COST_PLACES` decimals, whatever the host's decimal context says."""
+    return EXACT.quantize(amount, Decimal(f"1e-{COST_PLACES}")).copy_abs()
+
+
+def _text_schema(*_: object) -> core_schema.CoreSchema:
+    # A length check makes pydantic read the text as UTF-8, so only ill-formed text calls Python.
+    mended = core_schema.no_info_after_validator_function(
+        well_formed, core_schema.str_schema(strict=True)
+    )
+    return core_schema.union_schema(
+        [core_schema.str_schema(strict=True, min_length=0), mended],
+        mode="left_to_right",
+        custom_error_type="string_type",
+        serialization=core_schema.simple_ser_schema("str"),
+    )
+
+
+Text = Annotated[str, GetPydanticSchema(_text_schema, lambda *_: {"type": "string"})]
+Owner = Annotated[str, Field(strict=True), AfterValidator(_exact)]
+Key = Annotated[str, Field(strict=True, min_length=1), AfterValidator(_exact)]
+Int64 = Annotated[int, Field(strict=True, ge=0, le=MAX_INT64)]
+Dollars = Annotated[Decimal, Field(ge=0, lt=10**12), AfterValidator(_storable)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(json_copy)]
+
+
+class Value(BaseModel):
+    """The base of all values: typos are refused, and errors never quote the input."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        hide_input_in_errors=True,
+        revalidate_instances="always",
+        validate_assignment=True,
+    )
+
+
+def describe(error: ValidationError) -> str:
+    """The first fault as one line that names the field and quotes no input."""
+    fault = error.errors(include_input=False, include_url=False)[0]
+    problem = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "union_tag_invalid":
+        problem = f"type should be one of {fault['ctx']['expected_tags']}"
+    place = ".".join(map(str, fault["loc"]))
+    return f"{place}: {problem}" if place else problem
+
+
+def checked(adapter: TypeAdapter[T], value: object, name: str) -> T:
+    """Validate a caller's argument, or raise `InvalidInputError` under its name."""
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        problem = describe(error)
+    raise InvalidInputError(f"{name}: {problem}")
+
+
+V = TypeVar("V", bound=BaseModel)
+
+_new = object.__new__
+_ALL_FIELDS: dict[type, set[str]] = {}
+
+
+def trusted(kind: type[V], fields: dict[str, Any]) -> V:
+    """A `kind` that takes `fields`, which must name all its fields, as they are.
+
+    It is built as unpickling builds it, several times quicker than by `model_construct`.
+    """
+    given = _ALL_FIELDS.get(kind) or _ALL_FIELDS.setdefault(kind, set(fields))
+    value = _new(kind)
+    value.__setstate__(
+        {
+            "__dict__": fields,
+            "__pydantic_fields_set__": given.copy(),
+            "__pydantic_extra__": None,
+            "__pydantic_private__": None,
+        }
+    )
+    return value
+
+
+MEDIA_ID = re.compile("[0-9a-f]{64}")
+MediaId = Annotated[str, Field(strict=True, pattern=f"^({MEDIA_ID.pattern})?$")]
+
+
+class _Piece(Value):
+    extras: JsonObject = Field(default_factory=dict)
+
+
+class MediaPart(_Piece):
+    """Holds base64 in `data`, or names stored bytes by `media_id`. `size` is how many they are."""
+
+    type: str
+    data: Text = ""
+    media_id: MediaId = Field(default="", exclude_if=not_)
+    size: Int64 = Field(default=0, exclude_if=not_)
+
+    @model_validator(mode="after")
+    def _not_both(self) -> Self:
+        if self.data and self.media_id:
+            raise ValueError("give `data` or `media_id`, not both")
+        return self
+
+
+class TextPart(_Piece):
+    """Visible text."""
+
+    type: Literal["text"] = "text"
+    text: Text = ""
+
+
+class ImageUrlPart(_Piece):
+    """An image that the provider fetches."""
+
+    type: Literal["image_url"] = "image_url"
+    url: Text
+    detail: Text = ""
+
+
+class ImagePart(MediaPart):
+    """An image held as base64, or named by `media_id`."""
+
+    type: Literal["image"] = "image"
+    mime_type: Text
+    detail: Text = ""
+
+
+class AudioPart(MediaPart):
+    """Sound, held as base64 or given by URL."""
+
+    type: Literal["audio"] = "audio"
+    url: Text = ""
+    mime_type: Text = ""
+
+
+class FilePart(MediaPart):
+    """A document or video: base64, a URL, the id of an upload to `provider`, or only a name."""
+
+    type: Literal["file"] = "file"
+    url: Text = ""
+    file_id: Text = ""
+    provider: Text = ""
+    mime_type: Text = ""
+    filename: Text = ""
+
+
+class ReasoningPart(_Piece):
+    """A model's reasoning. The `signature` is valid only in the format that `provider` names."""
+
+    type: Literal["reasoning"] = "reasoning"
+    text: Text = ""
+    signature: Text = ""
+    provider: Text = ""
+
+
+class OpaquePart(_Piece):
+    """A block that only the format named by `provider` understands, kept whole."""
+
+    type: Literal["opaque"] = "opaque"
+    provider: Text
+    data: JsonObject
+
+
+ContentPart = Annotated[
+    TextPart | ImageUrlPart | ImagePart | AudioPart | FilePart | ReasoningPart | OpaquePart,
+    Field(discriminator="type"),
+]
+PART_TYPES: tuple[type[Value], ...] = get_args(get_args(ContentPart)[0])
+
+
+class ToolCall(_Piece):
+    """A model's request to run a tool. `arguments` is kept byte for byte, valid JSON or not."""
+
+    id: Text = ""
+    name: Text = ""
+    arguments: Text = ""
+
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Status = Literal["complete", "streaming", "interrupted"]
@@ -157,3 +407,21 @@ BLANK_MESSAGE = {
     name: field.get_default(call_default_factory=True)
     for name, field in Message.model_fields.items()
 }
+
+
+NOTE = "chatledger_media"
+
+
+def has_references(message: Message | ChatMessage) -> bool:
+    if message.parts or message.tool_calls:
+        return any(map(_refers, _pieces(message)))
+    return NOTE in message.extras
+
+
+def _pieces(message: Message | ChatMessage) -> tuple[BaseModel, ...]:
+    return message, *message.parts, *message.tool_calls
+
+
+def _refers(piece: BaseModel) -> bool:
+    fields = piece.__dict__
+    return bool(fields.get("media_id")) or NOTE in fields["extras"]

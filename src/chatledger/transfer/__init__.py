@@ -1,1 +1,1 @@
-"""Moving conversations between files and the database."""
+"""History Files, exports of other products, and backups: to and from the database."""

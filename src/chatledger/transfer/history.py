@@ -2,53 +2,74 @@
 
 import re
 
+from chatledger.db.scope import Scope, now_ms
+from chatledger.db.store import Store
 from chatledger.errors import InvalidInputError, LimitError
-from chatledger.files import history
-from chatledger.files.access import File, chunks_of, name_of, reading, write_all, writing
-from chatledger.files.history.file import spelled
-from chatledger.files.limits import MAX_MESSAGES, check_values
 from chatledger.models import Message, Session
-from chatledger.models.fields import Int64, Key
-from chatledger.storage.database.scope import Scope, now_ms
-from chatledger.storage.database.store import Store
-from chatledger.storage.operations.arguments import SessionRef
-from chatledger.storage.operations.sessions import (
+from chatledger.models.messages import Int64, Key
+from chatledger.store.appending import add_messages, stamped
+from chatledger.store.methods import BaseRepository, SessionRef, operation
+from chatledger.store.rows import soft_delete
+from chatledger.store.sessions import (
     check_size,
-    get_session,
     insert_session,
+    lock_session,
+    read_session,
+    record_write,
+    to_session,
 )
-from chatledger.storage.rows.appending import add_messages, stamped
-from chatledger.storage.rows.locking import lock_session, to_session, touch
-from chatledger.storage.rows.writing import soft_delete
-from chatledger.transfer.listing import messages_to_export
+from chatledger.transfer import history_format
+from chatledger.transfer.backups import messages_to_export
+from chatledger.transfer.conversations import MAX_MESSAGES, check_values
+from chatledger.transfer.history_format import spelled
+from chatledger.transfer.sources import File, chunks_of, name_of, parse, reading, write_all, writing
 
 MAX_BYTES = 256 * 2**20
 # A single one makes Python keep a whole text in four bytes for each character.
 _EMOJI = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 
 
-def import_history(
-    store: Store,
-    source: File,
-    *,
-    key: Key | None = None,
-    into: SessionRef | None = None,
-    replace: bool = False,
-    max_bytes: Int64 = MAX_BYTES,
-    max_messages: Int64 = MAX_MESSAGES,
-) -> Session:
-    """Import a History File, all or nothing, as a new session or at the end of the session `into`.
+class HistoryMethods(BaseRepository):
+    @operation
+    def import_history(
+        self,
+        source: File,
+        *,
+        key: Key | None = None,
+        into: SessionRef | None = None,
+        replace: bool = False,
+        max_bytes: Int64 = MAX_BYTES,
+        max_messages: Int64 = MAX_MESSAGES,
+    ) -> Session:
+        """Import a History File, all or nothing, as a new session or at the end of `into`.
 
-    `replace` first soft-deletes the messages of `into`. A file of more than `max_bytes` or
-    `max_messages` raises `LimitError`.
-    """
-    if key and into:
-        raise InvalidInputError("`key` names a new session and `into` an existing one; give one")
-    if replace and not into:
-        raise InvalidInputError("`replace` needs `into`, the session whose messages to replace")
-    session, drafts = store.blocking(_read, source, max_bytes, max_messages)
-    session.key = key
-    return store.write(_store, session, drafts, into, replace)
+        `replace` first soft-deletes the messages of `into`. A file of more than `max_bytes` or
+        `max_messages` raises `LimitError`.
+        """
+        if key and into:
+            raise InvalidInputError(
+                "`key` names a new session and `into` an existing one; give one"
+            )
+        if replace and not into:
+            raise InvalidInputError("`replace` needs `into`, the session whose messages to replace")
+        session, drafts = self._store.blocking(_read, source, max_bytes, max_messages)
+        session.key = key
+        return self._store.write(_store, session, drafts, into, replace)
+
+    @operation
+    def export_history(
+        self,
+        session: SessionRef,
+        target: File | None = None,
+        *,
+        plain: bool = False,
+        include_compacted: bool = False,
+    ) -> history_format.HistoryFile:
+        """The session's active history as a History File, also written to `target` if given.
+
+        `plain` writes only the format's documented fields: the prompts and the final answers.
+        """
+        return write_history(self._store, session, target, plain, include_compacted)
 
 
 def _read(source: File, max_bytes: int, max_messages: int) -> tuple[Session, list[Message]]:
@@ -64,9 +85,9 @@ def _read(source: File, max_bytes: int, max_messages: int) -> tuple[Session, lis
         check_values(data, max_messages)
     except LimitError as error:
         raise LimitError(f"{name}: {error}") from None
-    document = history.parse(data, name)
+    document = parse(data, name)
     data.clear()
-    return history.decode(document, name, max_messages)
+    return history_format.decode(document, name, max_messages)
 
 
 def _store(
@@ -85,26 +106,17 @@ def _store(
     if any(message.is_summary for message in new) or (row.last_position and not replace):
         changes["edited_through"] = changes["last_position"]
     check_size(scope, changes)
-    return to_session(touch(scope, row, **changes))
+    return to_session(record_write(scope, row, **changes))
 
 
-def export_history(
-    store: Store,
-    session: SessionRef,
-    target: File | None = None,
-    *,
-    plain: bool = False,
-    include_compacted: bool = False,
-) -> history.HistoryFile:
-    """The session's active history as a History File, also written to `target` if given.
-
-    `plain` writes only the format's documented fields: the prompts and the final answers.
-    """
-    stored = store.read(get_session, session)
+def write_history(
+    store: Store, session: int | str, target: File | None, plain: bool, include_compacted: bool
+) -> history_format.HistoryFile:
+    stored = store.read(read_session, session)
     rows = store.read(messages_to_export, stored.session_id, include_compacted, media=not plain)
 
-    def write() -> history.HistoryFile:
-        document = history.encode(stored, rows, created=now_ms() // 1000, plain=plain)
+    def write() -> history_format.HistoryFile:
+        document = history_format.encode(stored, rows, created=now_ms() // 1000, plain=plain)
         if target is not None:
             with writing(target) as file:
                 write_all(file, map(str.encode, spelled(document)))

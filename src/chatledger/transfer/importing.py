@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 
+from chatledger.db.keys import Keyring
+from chatledger.db.store import Store
 from chatledger.errors import (
     ConflictError,
     FormatError,
@@ -10,80 +12,84 @@ from chatledger.errors import (
     LimitError,
     NotFoundError,
 )
-from chatledger.files.access import File
-from chatledger.files.reading import FORMATS, Found, conversations
-from chatledger.files.records import records
-from chatledger.files.sources import Document, Source
-from chatledger.files.tree import Unfolding
-from chatledger.files.values import (
+from chatledger.store.methods import BaseRepository, Progress, operation
+from chatledger.transfer import backups as restoring
+from chatledger.transfer import merging
+from chatledger.transfer import merging as grafting
+from chatledger.transfer.backups import Saved
+from chatledger.transfer.conversations import (
     ImportEntry,
     ImportLimits,
     ImportReport,
-    Progress,
     Refused,
+    Unfolding,
     format_named,
     until_fault,
 )
-from chatledger.storage.database.keyring import Keyring
-from chatledger.storage.database.store import Store
-from chatledger.transfer import grafting, merging, restoring
 from chatledger.transfer.merging import Outcome
-from chatledger.transfer.restoring import Saved
+from chatledger.transfer.reading import FORMATS, Found, conversations, records
+from chatledger.transfer.sources import Document, File, Source
 
 _TITLE_LENGTH = 200  # A report may hold very many.
 
 _Item = Found | Saved | Refused
 
 
-def import_file(
-    store: Store,
-    source: File,
-    *,
-    format: str | None = None,
-    branches: bool = False,
-    variants: bool = False,
-    attachments: bool = True,
-    all_owners: bool = False,
-    progress: Progress | None = None,
-    limits: ImportLimits | None = None,
-) -> ImportReport:
-    """Import the conversations in a file, a folder or a ZIP. Running it again adds what is new.
+class ImportMethods(BaseRepository):
+    @operation
+    def import_file(
+        self,
+        source: File,
+        *,
+        format: str | None = None,
+        branches: bool = False,
+        variants: bool = False,
+        attachments: bool = True,
+        all_owners: bool = False,
+        progress: Progress | None = None,
+        limits: ImportLimits | None = None,
+    ) -> ImportReport:
+        """Import the conversations in a file, a folder or a ZIP. Running it again adds what is new.
 
-    A conversation that cannot be imported is in the report's `failed`, as is the place where a
-    file breaks off. Only if the source holds no conversation at all is the first fault raised.
+        A conversation that cannot be imported is in the report's `failed`, as is the place where a
+        file breaks off. Only if the source holds no conversation at all is the first fault raised.
 
-    `variants` keeps a chat's other branches in its session; `branches` makes forks of them.
-    `attachments` stores the photos and files that an export holds. `all_owners` restores a backup
-    to the owners that it names. `progress` gets the bytes read, and their total if it is known.
-    """
-    name = format_named(format, (*FORMATS, "chatledger")) if format is not None else None
-    if all_owners:
-        store.refuse_if_owner_view()
-    if branches and variants:
-        raise InvalidInputError("give `branches` for forks or `variants`, not both")
-    limits = limits or ImportLimits()
-    unfolding = Unfolding(forks=branches, variants=variants, most_messages=limits.max_messages)
-    files = store.blocking(Source, source, limits)
+        `variants` keeps a chat's other branches in its session; `branches` makes forks of them.
+        `attachments` stores the photos and files that an export holds. `all_owners` restores a
+        backup to the owners that it names. `progress` gets the bytes read, and their total if it is
+        known.
+        """
+        store = self._store
+        name = format_named(format, (*FORMATS, "chatledger")) if format is not None else None
+        if all_owners:
+            store.refuse_if_owner_view()
+        if branches and variants:
+            raise InvalidInputError("give `branches` for forks or `variants`, not both")
+        limits = limits or ImportLimits()
+        unfolding = Unfolding(forks=branches, variants=variants, most_messages=limits.max_messages)
+        files = store.blocking(Source, source, limits)
 
-    keyring = store.database.settings.keyring
-    items = _items(files, name, limits, unfolding, attachments, all_owners, keyring)
-    run = _Run(store, all_owners)
-    try:
-        while item := store.blocking(next, items, None):
-            run.take(item)
-            if progress:
-                progress(min(files.done, files.total or files.done), files.total)
-    finally:
-        with suppress(ValueError):  # Cancelled while a thread reads; it closes when collected.
-            items.close()
-    if run.first_fault and not run.recognised:
-        place, fault, *_ = run.first_fault
-        raise type(fault)(f"{place}: {fault}") from fault.__cause__
-    reason = "not one of the export's conversation files"
-    run.report.skipped.extend(ImportEntry(str(path), reason=reason) for path in files.passed_over)
-    if progress:
-        progress(files.total or files.done, files.total)
-    return run.report
+        keyring = store.database.settings.keyring
+        items = _items(files, name, limits, unfolding, attachments, all_owners, keyring)
+        run = _Run(store, all_owners)
+        try:
+            while item := store.blocking(next, items, None):
+                run.take(item)
+                if progress:
+                    progress(min(files.done, files.total or files.done), files.total)
+        finally:
+            with suppress(ValueError):  # Cancelled while a thread reads; it closes when collected.
+                items.close()
+        if run.first_fault and not run.recognised:
+            place, fault, *_ = run.first_fault
+            raise type(fault)(f"{place}: {fault}") from fault.__cause__
+        reason = "not one of the export's conversation files"
+        run.report.skipped.extend(
+            ImportEntry(str(path), reason=reason) for path in files.passed_over
+        )
+        if progress:
+            progress(files.total or files.done, files.total)
+        return run.report
 
 
 def _items(

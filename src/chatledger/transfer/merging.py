@@ -1,29 +1,39 @@
-"""Storing a conversation of which an earlier import may have stored some or all.
+"""Storing a chat's whole tree in one session, with its other branches as variants.
+
+Each new stretch of messages is written as a user would have: go to the message that it follows,
+set aside what comes after that, and append. The bookmark's `leaves` name the ends of all that
+imports have brought, so that a variant which was purged since stays away.
+
+Storing a conversation of which an earlier import may have stored some or all.
 
 A session's `extras["import"]` names the last message that an import gave it. Only what follows
 that one is new, so whatever was deleted or purged ahead of it stays away.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
 
+from chatledger.db.scope import Scope, now_ms
 from chatledger.errors import ConflictError, NotFoundError
-from chatledger.files.conversation import Conversation, digest
 from chatledger.formats.shared.wire import child
 from chatledger.models import Message, Session
-from chatledger.storage.database.scope import Scope, now_ms
-from chatledger.storage.operations.sessions import check_size, insert_session
-from chatledger.storage.rows.appending import add_messages, stamped
-from chatledger.storage.rows.conditions import ON_LINE, ahead_of, of_session
-from chatledger.storage.rows.locking import SessionRow, lock_session, touch
-from chatledger.storage.rows.reading import outlines, pages
-from chatledger.storage.rows.writing import soft_delete
+from chatledger.store.appending import add_messages, stamped
+from chatledger.store.conditions import ON_LINE, VISIBLE, ahead_of, of_session
+from chatledger.store.rows import outlines, pages, soft_delete
+from chatledger.store.sessions import (
+    SessionRow,
+    check_size,
+    insert_session,
+    lock_session,
+    put_columns,
+    record_write,
+)
+from chatledger.store.variants import branch, switch_variant
+from chatledger.transfer.conversations import Conversation, digest
 
-BOOKMARK = "import"
-ALREADY = "already imported"
-_DELETED = "its session was deleted"
+_Key = str | None
 
 
 class Outcome(NamedTuple):
@@ -34,6 +44,90 @@ class Outcome(NamedTuple):
     title: str
     messages: int = 0
     reason: str = ""
+
+
+def store_tree(scope: Scope, chat: Conversation) -> list[Outcome]:
+    """Add what is new. The export's current line becomes the session's, unless a user chose one."""
+    row = lock(scope, chat.session.key)
+    if stays := left_alone(scope, row, chat):
+        return [stays]
+    bookmark = bookmark_of(row) if row else {}
+    row = row or insert_session(scope, chat.session)
+    stored = outlines(scope, of_session(row.session_id))
+    visible = {found.key: found for found in stored if found.key and not found.deleted_at}
+    end = next((m for m in stored if not (m.line or m.deleted_at or m.is_summary)), None)
+    is_later = chat.session.updated_at >= bookmark.get("as_of", 0)
+    follows_export = is_later and (end is None or end.key == bookmark.get("last"))
+
+    parents = {message.key: parent for parent, message in chat.tree}
+    seen = _with_ancestors(parents, {bookmark.get("last"), *bookmark.get("leaves", ())})
+    seen |= _with_ancestors(parents, {found.key for found in stored})
+    stretches = list(_stretches(chat, seen))
+    current = chat.messages[-1].key
+    if not stretches and not (follows_export and current != bookmark.get("last")):
+        return [skipped(row)]
+
+    leaves = {*bookmark.get("leaves", ()), bookmark.get("last"), *parents} - {*parents.values()}
+    bookmark |= chat_bookmark(chat) if is_later else {}
+    bookmark["leaves"] = sorted(filter(None, leaves))
+    for parent, new in stretches:
+        anchor = _nearest(parents, visible, parent)
+        _end_on(scope, row.session_id, anchor)
+        now = lock_session(scope, row.session_id)
+        edited = (anchor and anchor.key) != parent
+        extend(scope, now, chat.session, new, None, edited)
+        added = outlines(scope, of_session(row.session_id), last=len(new))
+        visible |= {found.key: found for found in added}
+    _end_on(scope, row.session_id, _nearest(parents, visible, current) if follows_export else end)
+    put_columns(scope, row, imported_columns(scope, row, chat.session, bookmark))
+    return [Outcome(row.session_id, row.key, row.title, sum(len(new) for _, new in stretches))]
+
+
+def _with_ancestors(parents: dict[_Key, _Key], keys: set[_Key]) -> set[_Key]:
+    found: set[_Key] = set()
+    for key in keys:
+        while key in parents and key not in found:
+            found.add(key)
+            key = parents[key]
+    return found
+
+
+def _stretches(chat: Conversation, seen: set[_Key]) -> Iterator[tuple[_Key, list[Message]]]:
+    """The new messages, in runs that each follow one message."""
+    follows: _Key = None
+    run: list[Message] = []
+    for parent, message in chat.tree:
+        if message.key in seen:
+            continue
+        if run and run[-1].key != parent:
+            yield follows, run
+            run = []
+        follows = follows if run else parent
+        run.append(message)
+    if run:
+        yield follows, run
+
+
+def _nearest(parents: dict[_Key, _Key], visible: dict[_Key, Any], key: _Key) -> Any:
+    """The outline of this message or, if it was deleted, of the nearest ahead of it."""
+    while key and key not in visible:
+        key = parents.get(key)
+    return visible.get(key)
+
+
+def _end_on(scope: Scope, session_id: int, last: Any) -> None:
+    """Make the current line end on a message, or be empty."""
+    if last:
+        switch_variant(scope, session_id, last.message_id)
+    behind = ~ahead_of((last.position + 1 if last else 0, 0))
+    rest = outlines(scope, of_session(session_id), ON_LINE, VISIBLE, behind)
+    if first := next((found for found in reversed(rest) if not found.is_summary), None):
+        branch(scope, session_id, first.message_id)
+
+
+BOOKMARK = "import"
+ALREADY = "already imported"
+_DELETED = "its session was deleted"
 
 
 def store_example(scope: Scope, conversation: Conversation) -> list[Outcome]:
@@ -212,7 +306,7 @@ def extend(
     changes = add_messages(scope, row, stamped(scope, new, now_ms()))
     if edited:
         changes["edited_through"] = changes["last_position"]
-    touch(scope, row, **changes, **imported_columns(scope, row, session, bookmark))
+    record_write(scope, row, **changes, **imported_columns(scope, row, session, bookmark))
     return Outcome(row.session_id, row.key, row.title, len(new))
 
 

@@ -1,22 +1,60 @@
-"""What all formats do alike, given each one's way to read and write a content block."""
+"""Tool calls and their results: under what id they are sent, and in what place.
 
-from collections.abc import Callable, Iterable
+`arrange` mends a history so that a provider accepts it. `pin` notes on a decoded payload whatever
+`arrange` would mend, so that the payload goes back to its own provider as it came.
+
+What all formats do alike, given each one's way to read and write a content block.
+
+Turns of blocks, as Anthropic and Gemini have them: a user's turn also holds tool results.
+
+The largest request and image that each provider documents, in megabytes as sent.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from operator import attrgetter
 
-from chatledger.context.noted import drawn_images
-from chatledger.context.pairing import AnyMessage
-from chatledger.context.replies import last_fallback, without_declined
+from pydantic_core import to_json
+
+from chatledger.context.blocks import interrupted, last_fallback, without_declined
+from chatledger.context.pairing import (
+    AnyMessage,
+    Pair,
+    drawn_images,
+    is_async,
+    later_results,
+    pair_as_written,
+    pair_calls,
+    with_later,
+)
+from chatledger.context.tokens import is_summary
 from chatledger.errors import FormatError, InvalidInputError
-from chatledger.formats.shared import extras
-from chatledger.formats.shared.arranging import CallRules, Step, arrange, pin
-from chatledger.formats.shared.extras import Piece, note, notes, remainder, restore
-from chatledger.formats.shared.foreign import translated
-from chatledger.formats.shared.losses import Losses
-from chatledger.formats.shared.media import image_at, respell
-from chatledger.formats.shared.note_table import is_sound
-from chatledger.formats.shared.values import new_message, new_text, set_fields
-from chatledger.formats.shared.wire import Json, objects
+from chatledger.formats.shared.media import image_at, respell, translated
+from chatledger.formats.shared.notes import (
+    Piece,
+    fold,
+    interleave,
+    is_sound,
+    note,
+    notes,
+    remainder,
+    restore,
+    separate,
+    unfold,
+)
+from chatledger.formats.shared.wire import (
+    Json,
+    Losses,
+    legal_name,
+    new_message,
+    new_text,
+    objects,
+    set_fields,
+)
 from chatledger.models import (
     ChatMessage,
     ContentPart,
@@ -25,8 +63,173 @@ from chatledger.models import (
     ReasoningPart,
     Role,
     TextPart,
+    ToolCall,
 )
-from chatledger.models.references import has_references
+from chatledger.models.messages import INSTRUCTION_ROLES, has_references
+
+_INDEX = attrgetter("index")
+_PINS = frozenset({"keep_id", "unanswered", "orphan", "in_place"})
+
+
+def numbered_id(call: ToolCall, number: int) -> str:
+    return f"{_stem(call)}_{number}"
+
+
+def _stem(call: ToolCall) -> str:
+    return legal_name(call.id or "call")[:32]
+
+
+@dataclass(frozen=True)
+class CallRules:
+    """A provider's rules. Results follow the whole round, unless it wants them `per_message`."""
+
+    legal_id: re.Pattern[str]
+    per_message: bool = False
+    in_call_order: bool = False
+    async_calls: bool = False  # A call may say that its result will come later.
+    running_results: bool = False  # A result may say that more will follow.
+    new_id: Callable[[ToolCall, int], str] = numbered_id
+
+
+@dataclass(slots=True)
+class Step:
+    """A message as it will be sent. A result `answers` a call, which bears the id to send."""
+
+    index: int
+    message: AnyMessage
+    role: Role
+    calls: list[ToolCall] = field(default_factory=list)
+    answers: ToolCall | None = None
+    parts: list[ContentPart] = field(default_factory=list)
+    stays: bool = False  # A result that is sent where it stands.
+
+    def call_id(self, format_name: str) -> str:
+        if self.answers and not notes(self.message, format_name).get("keep_id"):
+            return self.answers.id
+        return self.message.tool_call_id
+
+
+def _anchor(messages: Sequence[AnyMessage], pair: Pair, rules: CallRules) -> int:
+    """The index of the message that the call's result should follow."""
+    end = pair.caller + 1
+    while not rules.per_message and end < len(messages) and messages[end].role == "assistant":
+        end += 1
+    return end - 1
+
+
+def _last_round(messages: Sequence[AnyMessage]) -> int:
+    """Where the round that ends the history starts. Its calls may still be running."""
+    start = len(messages)
+    for role in ("tool", "assistant"):
+        while start and messages[start - 1].role == role:
+            start -= 1
+    return start
+
+
+def _give_legal_ids(pairs: list[Pair], format_name: str, rules: CallRules) -> None:
+    # A new id depends only on the calls before it, so a growing history keeps its prefix.
+    taken = {pair.call.id for pair in pairs if notes(pair.call, format_name).get("keep_id")}
+    uses: Counter[str] = Counter()
+    for pair in pairs:
+        if notes(pair.call, format_name).get("keep_id"):
+            continue
+        new_id = pair.call.id
+        while new_id in taken or not rules.legal_id.fullmatch(new_id):
+            uses[stem := _stem(pair.call)] += 1
+            new_id = rules.new_id(pair.call, uses[stem])
+        taken.add(new_id)
+        if new_id != pair.call.id:
+            pair.call = pair.call.model_copy(update={"id": new_id})
+
+
+def arrange(
+    messages: Sequence[AnyMessage], format_name: str, rules: CallRules, losses: Losses
+) -> list[Step]:
+    """The messages with legal, unique call ids, and each result right after its call."""
+    pinned = (notes(piece, format_name) for m in messages for piece in (m, *m.tool_calls))
+    if all(map(_PINS.isdisjoint, pinned)):
+        pairs = pair_calls(messages)
+    else:
+        pairs = with_later(pair_as_written(messages), later_results(messages))
+    _give_legal_ids(pairs, format_name, rules)
+    steps = [Step(index, message, message.role) for index, message in enumerate(messages)]
+    results: dict[int, list[Step]] = defaultdict(list)
+    last_round = _last_round(messages)
+    for pair in pairs:
+        steps[pair.caller].calls.append(pair.call)
+        anchor = _anchor(messages, pair, rules)
+        may_wait = rules.async_calls and is_async(pair.call)
+        if pair.result is not None:
+            results[anchor] += _answer(pair, steps, format_name, rules, may_wait)
+        elif pair.caller < last_round and not (
+            may_wait or notes(pair.call, format_name).get("unanswered")
+        ):
+            losses.add(pair.caller, "a tool call without a result (closed as interrupted)")
+            closing = interrupted(pair.call.id)
+            results[anchor].append(Step(len(messages), closing, "tool", answers=pair.call))
+    return _in_order(steps, results, format_name, rules, losses)
+
+
+def _answer(
+    pair: Pair, steps: list[Step], format_name: str, rules: CallRules, may_wait: bool
+) -> list[Step]:
+    """Tie a call's results to it, and return the one that must move to follow it, if any."""
+    first, *later = (steps[index] for index in (pair.result, *pair.later) if index is not None)
+    if later and not rules.running_results:
+        first, later = later[-1], []
+    for step in (first, *later):
+        step.answers, step.stays = pair.call, True
+    first.stays = may_wait or bool(notes(first.message, format_name).get("in_place"))
+    return [] if first.stays else [first]
+
+
+def _in_order(
+    steps: list[Step],
+    results: dict[int, list[Step]],
+    format_name: str,
+    rules: CallRules,
+    losses: Losses,
+) -> list[Step]:
+    arranged: list[Step] = []
+    for step in steps:
+        if step.message.tool_calls and not step.calls:
+            losses.add(step.index, "a tool call outside an assistant message")
+        orphan = not step.answers and notes(step.message, format_name).get("orphan")
+        if step.role != "tool" or step.stays or orphan:
+            arranged.append(step)
+        elif not step.answers:
+            losses.add(step.index, "a tool result without its call")
+        if following := results.get(step.index):
+            arranged += following if rules.in_call_order else sorted(following, key=_INDEX)
+    return arranged
+
+
+def pin(messages: Sequence[ChatMessage], format_name: str, rules: CallRules) -> None:
+    """Note the calls and results that `arrange` would otherwise rename, move, close or drop."""
+    pairs = pair_as_written(messages)
+    uses = Counter(pair.call.id for pair in pairs)
+    last_round = _last_round(messages)
+    for pair in pairs:
+        odd_id = uses[pair.call.id] > 1 or not rules.legal_id.fullmatch(pair.call.id)
+        unanswered = pair.result is None and pair.caller < last_round
+        note(pair.call, format_name, keep_id=odd_id, unanswered=unanswered)
+
+    ranks = {pair.result: rank for rank, pair in enumerate(pairs)}
+    for role, indexes in groupby(range(len(messages)), lambda index: messages[index].role):
+        if role != "tool":
+            continue
+        run = list(indexes)
+        order = [ranks[index] for index in run if index in ranks]
+        regular = (
+            len(order) in (0, len(run))
+            and all(_anchor(messages, pairs[rank], rules) == run[0] - 1 for rank in order)
+            and (not rules.in_call_order or order == sorted(order))
+        )
+        for index in run:
+            result = messages[index]
+            note(result, format_name, orphan=index not in ranks, in_place=not regular)
+            note(result, format_name, keep_id=not result.tool_call_id)
+
 
 NO_CONTENT = "(no content)"
 
@@ -85,12 +288,12 @@ class Codec:
 
     def message(self, role: Role, pieces: Iterable[Piece]) -> ChatMessage:
         """A message of parts and calls. `interleave` gives their order back."""
-        parts, calls = extras.separate(pieces, self.name)
+        parts, calls = separate(pieces, self.name)
         return new_message(role, parts=parts, tool_calls=calls)
 
     def interleave(self, step: Step, losses: Losses) -> list[Piece]:
         """A step's parts and calls in order, less reasoning that leads to nothing."""
-        pieces = extras.interleave(step.parts, step.calls, self.name)
+        pieces = interleave(step.parts, step.calls, self.name)
         while pieces and type(pieces[-1]) is ReasoningPart:
             if notes(pieces[-1], self.name).get("last"):
                 break
@@ -113,7 +316,7 @@ class Codec:
     def folded(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         """The messages, with the text of those that have only text moved into `content`."""
         for message in messages:
-            if folded := extras.fold(message.parts, self.name):
+            if folded := fold(message.parts, self.name):
                 content, lengths, blocks = folded
                 set_fields(message, content=content, parts=[])
                 note(message, self.name, lengths=lengths, blocks=any(blocks) and blocks)
@@ -161,7 +364,7 @@ class Codec:
         shown = []
         if step.message.reasoning_content and not self.takes_reasoning_content:
             losses.add(step.index, _KINDS["reasoning"])
-        parts = extras.unfold(step.message, self.name)
+        parts = unfold(step.message, self.name)
         if step.message.extras and self.name != "openai_chat":  # There they keep their own key.
             parts += [image_at(url, "") for url in drawn_images(step.message)]
         for given in parts:
@@ -209,3 +412,144 @@ def _shown_by_user(parts: list[ContentPart], index: int) -> list[Step]:
         return []
     label = TextPart(text="Attached to the tool results above:")
     return [Step(index, ChatMessage(role="user"), "user", parts=[label, *parts])]
+
+
+Turn = list[Step]
+
+
+def side(role: Role) -> Role:
+    """The role of the turn that holds a message."""
+    return "user" if role == "tool" else "system" if role == "developer" else role
+
+
+def _join_by_default(before: Role, role: Role) -> bool:
+    return before == role and role in ("assistant", "tool")
+
+
+def split_turn(
+    codec: Codec, role: Role, pieces: Iterable[Piece | ChatMessage]
+) -> list[ChatMessage]:
+    """A turn's messages: one for each result, and one for each run of other blocks."""
+    messages: list[ChatMessage] = []
+    for is_result, group in groupby(pieces, lambda piece: isinstance(piece, ChatMessage)):
+        run = list(group)
+        if is_result:
+            messages += [piece for piece in run if isinstance(piece, ChatMessage)]
+        else:
+            messages.append(codec.message(role, (p for p in run if not isinstance(p, ChatMessage))))
+    return messages or [ChatMessage(role=role)]
+
+
+def flatten(codec: Codec, turns: list[list[ChatMessage]]) -> list[ChatMessage]:
+    """The messages of a request's turns, noting where `group` would draw other lines."""
+    for turn in turns:
+        note(turn[0], codec.name, empty=turn[0].role != "tool" and _is_empty(turn[0]))
+        for before, message in pairwise(turn):
+            note(message, codec.name, joined=not _join_by_default(before.role, message.role))
+    for last, turn in pairwise(turns):
+        note(turn[0], codec.name, apart=_join_by_default(last[-1].role, turn[0].role))
+    if len(turns) > 1:
+        note(turns[0][0], codec.name, opens=turns[0][0].role == "assistant")
+    return [message for turn in turns for message in turn]
+
+
+def _is_empty(message: ChatMessage) -> bool:
+    return not message.parts and not message.tool_calls
+
+
+def take_instructions(codec: Codec, steps: list[Step]) -> list[Step]:
+    """Remove the leading instructions from `steps`, and return them."""
+    taken = []
+    while steps and steps[0].role in INSTRUCTION_ROLES:
+        if notes(steps[0].message, codec.name).get("misplaced"):
+            break
+        taken.append(steps.pop(0))
+    return taken
+
+
+def demote(step: Step, losses: Losses) -> None:
+    """Make an instruction that the provider takes only at the start a user's message."""
+    losses.add(step.index, "an instruction in mid-conversation (sent as the user's)")
+    keep_text(step, losses)
+    step.role = "user"
+
+
+def keep_text(step: Step, losses: Losses) -> None:
+    """Strip an instruction that is being moved of the blocks that were valid only where it was."""
+    texts: list[ContentPart] = [part for part in step.parts if isinstance(part, TextPart)]
+    if len(texts) < len(step.parts):
+        losses.add(step.index, "a system turn's block in another place")
+    step.parts = texts or [TextPart(text=NO_CONTENT)]
+
+
+def sendable(codec: Codec, steps: list[Step], losses: Losses) -> list[Step]:
+    """The steps less the empty ones, which both providers refuse. A user's keeps its turn."""
+    kept = []
+    for step in steps:
+        if not step.calls and any(isinstance(part, ReasoningPart) for part in step.parts):
+            step.parts = step.parts[: len(codec.interleave(step, losses))]
+        came_empty = notes(step.message, codec.name).get("empty")
+        if step.parts or step.calls or step.role == "tool" or came_empty:
+            kept.append(step)
+        elif step.role == "user":
+            step.parts = [TextPart(text=NO_CONTENT)]
+            kept.append(step)
+    return kept
+
+
+def opening() -> Step:
+    """The user's turn that a request must begin with, where the history has none."""
+    text = TextPart(text="(start of the conversation)")
+    return Step(0, ChatMessage(role="user"), "user", parts=[text])
+
+
+def group(codec: Codec, steps: list[Step], instructions: list[Step]) -> list[Turn]:
+    """The steps as turns, of which the first is the user's, or the server's own summary."""
+    if instructions and not steps and not notes(instructions[-1].message, codec.name).get("alone"):
+        return [[opening()]]
+    turns: list[Turn] = []
+    for step in steps:
+        noted = notes(step.message, codec.name)
+        before = turns[-1][-1].role if turns else "system"
+        joins = noted.get("joined") or (
+            _join_by_default(before, step.role) and not noted.get("apart")
+        )
+        if turns and joins and side(before) == side(step.role):
+            turns[-1].append(step)
+        else:
+            turns.append([step])
+    model_opens = len(turns) > 1 and steps[0].role == "assistant"
+    if model_opens and not (
+        notes(steps[0].message, codec.name).get("opens") or any(map(is_summary, steps[0].parts[:1]))
+    ):
+        turns.insert(0, [opening()])
+    return turns
+
+
+_MB = 2**20
+_REQUESTS = {
+    "anthropic": 32,  # platform.claude.com/docs/en/api/errors
+    "openai": 512,  # developers.openai.com/api/docs/guides/images-vision
+    "gemini": 100,  # ai.google.dev/gemini-api/docs/file-input-methods
+}
+_IMAGES = {"anthropic": 10}  # platform.claude.com/docs/en/build-with-claude/vision
+
+
+def report_size(provider: str, steps: Sequence[Step], payload: Json, losses: Losses) -> None:
+    """Report what the provider would refuse for its size. Nothing is removed."""
+    if limit := _IMAGES.get(provider):
+        for step in steps:
+            for part in step.parts:
+                if part.type == "image" and len(part.data) > limit * _MB:
+                    losses.add(step.index, f"an image of more than {limit} MB as base64")
+    if (limit := _REQUESTS.get(provider)) and _json_bytes(payload) > limit * _MB:
+        advice = "bound it with get_context's max_bytes"
+        losses.add(None, f"a request of more than {limit} MB ({advice})")
+
+
+def _json_bytes(payload: Json) -> int:
+    """Measured a message at a time, since the whole would be one more copy of every photo."""
+    lists = {name: value for name, value in payload.items() if isinstance(value, list)}
+    frame = payload | {name: [0] * len(items) for name, items in lists.items()}
+    added = (len(to_json(item)) - len("0") for items in lists.values() for item in items)
+    return len(to_json(frame)) + sum(added)

@@ -6,8 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from chatledger.formats.shared.wire import Json, child
 from chatledger.models import ChatMessage, Usage
-from chatledger.models.fields import EXACT, MAX_INT64, Dollars
-from chatledger.models.messages import FinishReason
+from chatledger.models.messages import EXACT, MAX_INT64, Dollars, FinishReason
 
 _WORDS: dict[FinishReason, str] = {
     "": "finish_reason_unspecified in_progress queued",

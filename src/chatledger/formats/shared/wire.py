@@ -1,15 +1,23 @@
-"""Reading a provider's JSON, which may hold anything."""
+"""Reading a provider's JSON, which may hold anything.
+
+The commonest values, built without validation: `plain` has already checked all their fields.
+
+What a format could not carry.
+"""
 
 import base64
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from chatledger.errors import FormatError
-from chatledger.models.fields import MAX_JSON_DEPTH, well_formed
+from chatledger.context.pairing import AnyMessage
+from chatledger.errors import ChatLedgerWarning, FormatError
+from chatledger.models import ChatMessage, Role, TextPart, ToolCall
+from chatledger.models.messages import MAX_JSON_DEPTH, trusted, well_formed
 
 Json = dict[str, Any]
 
@@ -134,3 +142,44 @@ def arguments_object(arguments: str) -> Json:
 def legal_name(name: str, length: int = 64) -> str:
     """A name that, at the usual length, every provider takes for a tool or a participant."""
     return _ILLEGAL_IN_NAME.sub("_", name)[:length] or "unnamed"
+
+
+_BLANK = {name: field.default for name, field in ChatMessage.model_fields.items()}
+
+
+def new_message(role: Role, **fields: Any) -> ChatMessage:
+    empty = {**_BLANK, "role": role, "parts": [], "tool_calls": [], "extras": {}}
+    return trusted(ChatMessage, empty | fields)
+
+
+def new_text(text: str, extras: Json | None = None) -> TextPart:
+    return trusted(TextPart, {"extras": extras or {}, "type": "text", "text": text})
+
+
+def new_call(call_id: str, name: str, arguments: str) -> ToolCall:
+    return trusted(ToolCall, {"extras": {}, "id": call_id, "name": name, "arguments": arguments})
+
+
+def set_fields(value: AnyMessage, **fields: Any) -> None:
+    vars(value).update(fields)
+
+
+class Losses:
+    """Collects the losses of one `encode` into one warning or, if strict, raises at the first."""
+
+    def __init__(self, format_name: str, strict: bool) -> None:
+        self._format_name = format_name
+        self._strict = strict
+        self._kinds: set[str] = set()
+
+    def add(self, index: int | None, kind: str) -> None:
+        if self._strict:
+            place = "messages" if index is None else f"messages[{index}]"
+            raise FormatError(f"{place}: {self._format_name} cannot carry {kind}")
+        self._kinds.add(kind)
+
+    def warn(self) -> None:
+        # No positions or counts: the same text on each turn lets Python show it once.
+        if self._kinds:
+            text = f"{self._format_name} cannot carry {'; '.join(sorted(self._kinds))}"
+            warnings.warn(text, ChatLedgerWarning, stacklevel=3)

@@ -15,7 +15,7 @@ from google.adk.sessions import State
 
 from chatledger import ChatMessage, FormatError, Message
 from chatledger.formats import gemini
-from chatledger.formats.shared.extras import notes
+from chatledger.formats.shared.notes import notes
 from chatledger.formats.shared.outcome import finish_reason
 from chatledger.formats.shared.wire import Json
 from chatledger.integrations.shared.notes import placed

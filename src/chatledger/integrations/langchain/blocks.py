@@ -12,8 +12,7 @@ from chatledger import (
     ReasoningPart,
     TextPart,
 )
-from chatledger.formats.shared.foreign import translated
-from chatledger.formats.shared.media import inline
+from chatledger.formats.shared.media import inline, translated
 from chatledger.formats.shared.wire import Json
 from chatledger.integrations.shared.notes import Notes, is_redacted, redacted_thinking
 from chatledger.integrations.shared.tags import Slot

@@ -10,7 +10,7 @@ from langchain_core.documents import Document
 
 from chatledger import ChatMessage, FormatError, ReasoningPart, TextPart, ToolCall, Usage
 from chatledger.context.pairing import AnyMessage
-from chatledger.formats.shared.extras import Piece
+from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.outcome import dollars, finish_reason, responses_ending, stated_cost
 from chatledger.formats.shared.wire import Json, child, count, filled
 from chatledger.integrations.langchain.blocks import read_block, write_block

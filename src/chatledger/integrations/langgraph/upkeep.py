@@ -20,13 +20,7 @@ from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_ev
 from chatledger import ConflictError, FormatError, Message, NotFoundError, Repository
 from chatledger.integrations.langgraph import reading, writing
 from chatledger.integrations.langgraph.reading import ITSELF, Record, name_of, namespace_of
-from chatledger.integrations.langgraph.thread import (
-    CHECKPOINTS,
-    PREFIX,
-    VALUES,
-    Packed,
-    Thread,
-)
+from chatledger.integrations.langgraph.thread import CHECKPOINTS, PREFIX, VALUES, Packed, Thread
 from chatledger.integrations.langgraph.values import Hollower
 from chatledger.integrations.shared.sessions import each_session
 

@@ -15,10 +15,9 @@ from chatledger import (
     TextPart,
     ToolCall,
 )
-from chatledger.context.summaries import is_summary
-from chatledger.formats.shared.extras import Piece
-from chatledger.formats.shared.foreign import native_summary
-from chatledger.formats.shared.media import inline
+from chatledger.context.tokens import is_summary
+from chatledger.formats.shared.media import inline, native_summary
+from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.wire import Json
 from chatledger.integrations.shared.notes import Notes, is_redacted, redacted_thinking
 from chatledger.integrations.shared.tags import Slot

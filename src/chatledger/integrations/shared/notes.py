@@ -23,8 +23,8 @@ from chatledger import (
     ToolCall,
 )
 from chatledger.context.pairing import AnyMessage
-from chatledger.formats.shared import extras
-from chatledger.formats.shared.extras import Piece
+from chatledger.formats.shared import notes as extras
+from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.wire import Json, filled, to_json
 from chatledger.integrations.shared.tags import Classes, flatten, revive
 

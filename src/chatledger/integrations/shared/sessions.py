@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
-
-from sqlalchemy.util import await_only, greenlet_spawn
 
 from chatledger import (
     AsyncRepository,
@@ -86,34 +84,5 @@ async def awaited(
 ) -> R:
     """Call `function(repository, ...)` without blocking the event loop."""
     if isinstance(repository, AsyncRepository):
-        return await greenlet_spawn(function, _InGreenlet(repository), *args, **options)
+        return await repository.run_sync(function, *args, **options)
     return await asyncio.to_thread(function, repository, *args, **options)
-
-
-class _InGreenlet:
-    """An `AsyncRepository` with the methods of a `Repository`, for code under `greenlet_spawn`."""
-
-    def __init__(self, repository: AsyncRepository) -> None:
-        self._repository = repository
-
-    @property
-    def owner(self) -> str:
-        return self._repository.owner
-
-    def for_owner(self, owner: str) -> "_InGreenlet":
-        return _InGreenlet(self._repository.for_owner(owner))
-
-    @contextmanager
-    def transaction(self) -> Iterator["_InGreenlet"]:
-        stack = AsyncExitStack()
-        view = await_only(stack.enter_async_context(self._repository.transaction()))
-        try:
-            yield _InGreenlet(view)
-        except BaseException as error:
-            await_only(stack.__aexit__(type(error), error, error.__traceback__))
-            raise
-        await_only(stack.aclose())
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._repository, name)
-        return lambda *args, **options: await_only(method(*args, **options))

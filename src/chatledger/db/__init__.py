@@ -1,0 +1,1 @@
+"""Engines, transactions, retries, errors, the schema and its revisions."""

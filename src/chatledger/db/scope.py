@@ -1,0 +1,277 @@
+"""The optional features that a repository was opened with.
+
+One connection on behalf of one owner, which is all that a dialect needs to know.
+
+What each dialect provides.
+
+What an operation works with: a link to the database, its dialect, the settings and the time.
+
+The database's list of the keys that have encrypted it. While that is empty, it is plain.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, TypeAdapter
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    CursorResult,
+    Engine,
+    Executable,
+    Insert,
+    Table,
+    and_,
+    bindparam,
+    exists,
+    inspect,
+    literal_column,
+    select,
+    text,
+)
+
+from chatledger.db.keys import Keyring, Sealer
+from chatledger.db.objects import Objects
+from chatledger.db.schema import EXACT_NAME, Columns, keys, to_rows
+from chatledger.errors import EncryptionError, InvalidInputError
+from chatledger.models import Message
+from chatledger.models.messages import checked
+
+Price = Callable[[Message], Decimal | None]
+MAX_APPEND_MESSAGES = 100_000
+MAX_APPEND_BYTES = 256 * 1024 * 1024
+_LIMIT = TypeAdapter(PositiveInt)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    price: Price | None = None
+    keyring: Keyring | None = None
+    lacks_keys: bool = False  # Whether the database listed a key that is not in the keyring.
+    moves_media: bool = False
+    objects: Objects | None = None  # Where it moves media, if not to the table.
+    max_append_messages: int = MAX_APPEND_MESSAGES
+    max_append_bytes: int = MAX_APPEND_BYTES
+
+    @classmethod
+    def of(
+        cls,
+        price: Price | None,
+        media: object,
+        keys: Sequence[bytes] | None,
+        max_append_messages: int,
+        max_append_bytes: int,
+    ) -> Self:
+        """The settings for a repository's arguments."""
+        return cls(
+            price,
+            keyring=None if keys is None else Keyring(keys),
+            moves_media=media is not None,
+            objects=None if media in (None, "database") else Objects(media),
+            max_append_messages=checked(_LIMIT, max_append_messages, "max_append_messages"),
+            max_append_bytes=checked(_LIMIT, max_append_bytes, "max_append_bytes"),
+        )
+
+    def __post_init__(self) -> None:
+        if not (self.price is None or callable(self.price)):
+            raise InvalidInputError("price: expected a function from a Message to a Decimal")
+
+
+# Statements name the owner only through this parameter, which `Link.execute` alone fills in.
+OWNER = bindparam("of_owner", type_=EXACT_NAME)
+_LISTED = text(
+    "SELECT 1 FROM information_schema.tables"
+    " WHERE table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name"
+)
+
+
+def owned(table: Table) -> ColumnElement[bool]:
+    return table.c.owner == OWNER
+
+
+def in_session(table: Table, session_id: Any) -> ColumnElement[bool]:
+    return and_(owned(table), table.c.session_id == session_id)
+
+
+@dataclass(slots=True)
+class Link:
+    connection: Connection
+    owner: str
+    schema: str | None
+
+    def execute(self, statement: Executable, **parameters: Any) -> "CursorResult[*tuple[Any, ...]]":
+        parameters["of_owner"] = self.owner
+        return self.connection.execute(statement, parameters, execution_options=self.options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"schema_translate_map": {None: self.schema}} if self.schema else {}
+
+    def scalars(self, query: Executable) -> list[Any]:
+        return list(self.execute(query).scalars())
+
+    def quoted(self, name: str) -> str:
+        """One of our tables' names, with its schema, for SQL text."""
+        if not self.schema:
+            return name
+        return f"{self.connection.dialect.identifier_preparer.quote_schema(self.schema)}.{name}"
+
+    def has_table(self, name: str) -> bool:
+        if self.connection.dialect.name in ("mysql", "mariadb"):  # DESCRIBE fails during DDL.
+            return bool(self.execute(_LISTED, schema=self.schema, name=name).first())
+        return inspect(self.connection).has_table(name, self.schema)
+
+
+# "contention" means that the database undid the work. "environment" faults have a description
+# that cannot quote a value; that of any "other" fault may, and is never shown.
+# An "outage" is that of a node behind the server that we talk to, such as a Citus worker.
+Fault = Literal[
+    "duplicate",
+    "referenced",
+    "contention",
+    "outage",
+    "too large",
+    "no table",
+    "environment",
+    "other",
+]
+
+
+class Dialect(ABC):
+    sync_driver: str
+    async_driver: str
+    single_writer = False
+    stale_snapshots = False  # A plain read may miss what was committed before a lock was won.
+    seeks_by_row = True  # An index serves `(a, b) < (x, y)`.
+    appends_in_one_statement = False
+    placeholder = "%s"
+
+    @abstractmethod
+    def engine_options(self, url: URL, pgbouncer: bool) -> tuple[URL, dict[str, Any]]:
+        """The URL and `create_engine` arguments for an engine of our own."""
+
+    def check_library(self, engine: Engine) -> None:  # noqa: B027
+        """Refuse a database library that is too old."""
+
+    def configure(self, engine: Engine) -> None:  # noqa: B027
+        """Finish setting up an engine of our own."""
+
+    def autocommits(self, connection: Connection) -> bool:
+        """Whether each statement on this connection is a transaction of its own."""
+        raw: Any = connection.connection.dbapi_connection
+        return connection.dialect.detect_autocommit_setting(raw)
+
+    def begin(self, connection: Connection) -> None:
+        """Make the statements that follow one transaction, on a connection fresh from the pool."""
+        if self.autocommits(connection):
+            connection.execution_options(isolation_level="READ COMMITTED")
+
+    def join(self, connection: Connection) -> None:  # noqa: B027
+        """Make sure that the database knows of the connection's transaction."""
+
+    @abstractmethod
+    def diagnose(self, error: Any) -> tuple[Fault, str, str]:
+        """The kind, code and description of a driver's error."""
+
+    @abstractmethod
+    def migration_lock(self, link: Link) -> AbstractContextManager[None]:
+        """Keep other upgrades out until this one is committed, and create the schema if missing."""
+
+    @abstractmethod
+    def upsert(self, table: Table, *replaced: str) -> Insert:
+        """An INSERT that, where a key is taken, sets only the `replaced` columns, or nothing."""
+
+    def insert(self, link: Link, table: Table, columns: Columns) -> None:
+        """Insert values that are ready for the driver, in the quickest way."""
+        names, values = "`, `".join(columns), ", ".join([self.placeholder] * len(columns))
+        statement = f"INSERT INTO {link.quoted(table.name)} (`{names}`) VALUES ({values})"
+        link.connection.exec_driver_sql(statement, to_rows(columns))
+
+    def check_size(self, link: Link, columns: Columns) -> None:  # noqa: B027
+        """Refuse a row that the server would answer by hanging up."""
+
+    @abstractmethod
+    def create_search_table(self, link: Link) -> None:
+        """Create `search_terms` with a full-text index on its terms."""
+
+    @abstractmethod
+    def has_terms(self, link: Link, all_of: Sequence[str], or_else: str) -> ColumnElement[bool]:
+        """The owner's rows of `search_terms` that have these terms, by the full-text index."""
+
+    def forget_deleted_terms(self, link: Link) -> None:  # noqa: B027
+        """Clear what the full-text index still holds of deleted rows, where SQL can read it."""
+
+
+@dataclass(slots=True)
+class Scope(Link):
+    dialect: Dialect
+    settings: Settings
+    # These must raise nothing. They never run where the transaction is someone else's.
+    after_commit: list[Callable[[], None]] = field(default_factory=list)
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def sealer_of(scope: Scope) -> Sealer:
+    return Sealer(scope.settings.keyring, scope.owner)
+
+
+_OF_DATABASE = keys.c.owner == literal_column("''")
+# For the statements with which a process without keys starts a write, so that it pays no other.
+IS_PLAIN = ~exists().where(_OF_DATABASE)
+
+
+def plain_sql(scope: Scope) -> str:
+    """`IS_PLAIN` for a process that needs it, to end a WHERE in SQL text."""
+    if scope.settings.keyring:
+        return ""
+    return (
+        f"AND NOT EXISTS (SELECT FROM {scope.quoted(keys.name)} AS listed WHERE listed.owner = '')"
+    )
+
+
+def _listed(scope: Scope) -> set[str]:
+    """This refuses keys that are strangers here, before they write what no other can read."""
+    listed = set(scope.scalars(select(keys.c.key_id).where(_OF_DATABASE)))
+    keyring = scope.settings.keyring
+    if keyring and listed and listed.isdisjoint(keyring.ids):
+        raise EncryptionError("this database was encrypted with none of `keys`")
+    return listed
+
+
+def check_keys(scope: Scope) -> Settings:
+    """The settings, with what the list says at a repository's first call."""
+    listed, keyring = _listed(scope), scope.settings.keyring
+    if keyring and keyring.ids[0] in listed:
+        keyring.registered = True
+    return replace(scope.settings, lacks_keys=not listed <= set(keyring.ids if keyring else ()))
+
+
+def register(scope: Scope, keyring: Keyring) -> None:
+    """List the first key, ahead of the first write with it."""
+    if keyring.ids[0] not in _listed(scope):
+        scope.execute(scope.dialect.upsert(keys).values(owner="", key_id=keyring.ids[0]))
+
+
+def refuse_without_keys(scope: Scope) -> None:
+    """Raise unless this process has every key that the database lists."""
+    keyring = scope.settings.keyring
+    if missing := _listed(scope).difference(keyring.ids if keyring else ()):
+        advice = f"`keys` lacks the key {min(missing)}" if keyring else "give `keys`"
+        raise EncryptionError(f"this database is encrypted; {advice}")
+
+
+def retire_others(scope: Scope, keyring: Keyring) -> None:
+    scope.execute(keys.delete().where(_OF_DATABASE, keys.c.key_id != keyring.ids[0]))

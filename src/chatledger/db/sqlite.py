@@ -1,0 +1,179 @@
+"""SQLite. The driver opens a transaction at the first write, so writers lock before they read."""
+
+import sqlite3
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Engine,
+    Insert,
+    Integer,
+    QueuePool,
+    Table,
+    event,
+    literal_column,
+    text,
+)
+from sqlalchemy.dialects.sqlite import insert
+
+from chatledger.db.schema import search_terms
+from chatledger.db.scope import OWNER, Dialect, Fault, Link
+from chatledger.errors import InvalidInputError, StorageError
+
+BUSY_SECONDS = 30
+LOWEST_VERSION = 3, 36  # It brought databases in memory that several connections can share.
+_DRIVER_OPTIONS = {
+    *("timeout", "isolation_level", "detect_types", "check_same_thread", "cached_statements")
+}
+
+_FAULTS: dict[str, Fault] = {
+    "SQLITE_CONSTRAINT_UNIQUE": "duplicate",
+    "SQLITE_CONSTRAINT_PRIMARYKEY": "duplicate",
+    "SQLITE_TOOBIG": "too large",
+}
+_FTS = "chatledger_search_fts"
+
+
+class _ClosesCursors(sqlite3.Connection):
+    """A closed connection keeps its locks while a cursor, perhaps in a traceback, is still open."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+
+    def cursor(self, *arguments: Any, **options: Any) -> Any:
+        self._cursors.add(cursor := super().cursor(*arguments, **options))
+        return cursor
+
+    def close(self) -> None:
+        for cursor in list(self._cursors):
+            cursor.close()
+        self._cursors.clear()
+        super().close()
+
+
+class SQLite(Dialect):
+    sync_driver = "pysqlite"
+    async_driver = "aiosqlite"
+    single_writer = True
+    placeholder = "?"
+
+    def engine_options(self, url: URL, pgbouncer: bool) -> tuple[URL, dict[str, Any]]:
+        if url.database in (None, "", ":memory:"):
+            # Unlike ":memory:", this kind of database is shared by all connections that name it.
+            name = f"file:/chatledger-{uuid.uuid4().hex}"
+            url = url.set(database=name).update_query_dict({"vfs": "memdb", "uri": "true"})
+        if "uri" not in url.query and (ignored := sorted(url.query.keys() - _DRIVER_OPTIONS)):
+            raise InvalidInputError(
+                f"the URL's {', '.join(ignored)} would be ignored; SQLite's own options need"
+                " the form sqlite:///file:chat.db?mode=ro&uri=true"
+            )
+        arguments: dict[str, Any] = {
+            "isolation_level": "IMMEDIATE",
+            "check_same_thread": False,
+            "factory": _ClosesCursors,
+        }
+        if "timeout" not in url.query:
+            arguments["timeout"] = BUSY_SECONDS
+        return url, {"connect_args": arguments, "poolclass": QueuePool}
+
+    def check_library(self, engine: Engine) -> None:
+        found = engine.dialect.loaded_dbapi.sqlite_version_info
+        if found < LOWEST_VERSION:
+            lowest, here = (".".join(map(str, parts)) for parts in (LOWEST_VERSION, found))
+            raise StorageError(f"chatledger needs SQLite {lowest} or later; this Python has {here}")
+
+    def configure(self, engine: Engine) -> None:
+        in_memory = engine.url.query.get("vfs") == "memdb"
+        # A database in memory lasts while any connection to it does; the listener holds this one.
+        keeper = in_memory and sqlite3.connect(
+            f"{engine.url.database}?vfs=memdb", uri=True, check_same_thread=False
+        )
+
+        @event.listens_for(engine.pool, "connect")
+        def set_up(connection: Any, _record: object) -> None:
+            cursor = connection.cursor()
+            cursor.execute("PRAGMA foreign_keys = ON")
+            cursor.execute("PRAGMA synchronous = FULL")
+            if not keeper and engine.url.query.get("mode") != "ro":
+                try:
+                    cursor.execute("PRAGMA journal_mode = WAL")
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorname != "SQLITE_READONLY":  # Such a file can be read.
+                        raise
+            cursor.close()
+
+    def autocommits(self, connection: Connection) -> bool:
+        raw: Any = connection.connection.driver_connection
+        manual = raw.isolation_level is None or getattr(raw, "autocommit", None) is True
+        return manual and not raw.in_transaction
+
+    def begin(self, connection: Connection) -> None:
+        connection.begin()  # A host's "begin" listener may open the transaction itself.
+        if self.autocommits(connection):
+            self.join(connection)
+
+    def join(self, connection: Connection) -> None:
+        # Outside a transaction, releasing a savepoint would commit.
+        raw: Any = connection.connection.driver_connection
+        if not raw.in_transaction:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def diagnose(self, error: Any) -> tuple[Fault, str, str]:
+        code, description = getattr(error, "sqlite_errorname", ""), str(error)
+        if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")):
+            return "contention", code, description
+        if description == "FOREIGN KEY constraint failed":  # Its code depends on the key's rule.
+            return "referenced", code, description
+        if description.startswith("no such table"):
+            return "no table", code, description
+        # SQLite's own descriptions name tables and columns, never values; the driver's may.
+        return _FAULTS.get(code, "environment" if code else "other"), code, description
+
+    @contextmanager
+    def migration_lock(self, link: Link) -> Iterator[None]:
+        self.join(link.connection)
+        yield
+
+    def upsert(self, table: Table, *replaced: str) -> Insert:
+        statement = insert(table)
+        if values := {name: statement.excluded[name] for name in replaced}:
+            return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
+        return statement.on_conflict_do_nothing()
+
+    def create_search_table(self, link: Link) -> None:
+        for statement in (
+            f"""CREATE TABLE {link.quoted("chatledger_search")} (
+                entry INTEGER PRIMARY KEY, owner TEXT NOT NULL, session_id BIGINT NOT NULL,
+                message_id BIGINT NOT NULL, created_at BIGINT NOT NULL, terms TEXT NOT NULL,
+                UNIQUE (owner, session_id, message_id))""",
+            f"""CREATE VIRTUAL TABLE {link.quoted(_FTS)} USING fts5(
+                terms, content=chatledger_search, content_rowid=entry,
+                detail=none, columnsize=0, tokenize=ascii)""",
+            f"""CREATE TRIGGER {link.quoted("chatledger_search_added")}
+                AFTER INSERT ON chatledger_search BEGIN
+                INSERT INTO {_FTS} (rowid, terms) VALUES (new.entry, new.terms); END""",
+            f"""CREATE TRIGGER {link.quoted("chatledger_search_removed")}
+                AFTER DELETE ON chatledger_search BEGIN
+                INSERT INTO {_FTS} ({_FTS}, rowid, terms) VALUES ('delete', old.entry, old.terms);
+                END""",
+        ):
+            link.connection.exec_driver_sql(statement)
+
+    def has_terms(self, link: Link, all_of: Sequence[str], or_else: str) -> ColumnElement[bool]:
+        entries = text(f"SELECT rowid FROM {link.quoted(_FTS)} WHERE {_FTS} MATCH :terms")
+        entries = entries.bindparams(terms=f"({' '.join(all_of)}) OR {or_else}")
+        found = literal_column("entry").in_(entries.columns(rowid=Integer))
+        # Appending '' keeps the planner from walking all of the owner's entries instead.
+        return found & (search_terms.c.owner + "" == OWNER)
+
+    def forget_deleted_terms(self, link: Link) -> None:
+        link.connection.exec_driver_sql(
+            f"INSERT INTO {link.quoted(_FTS)} ({_FTS}) VALUES ('optimize')"
+        )

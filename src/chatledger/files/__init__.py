@@ -1,1 +1,0 @@
-"""History Files, data exports and Markdown: from bytes to values and back. No SQL."""

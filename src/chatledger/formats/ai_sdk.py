@@ -1,0 +1,468 @@
+"""The parts of a UI message. A tool's part holds both the call and its result.
+
+UI messages. One of the assistant's holds a whole turn: each step, with its calls' results.
+
+The UI message stream: server-sent events from which `useChat` builds one assistant message.
+
+The Vercel AI SDK's UI messages, which `useChat` sends and shows, and their stream.
+"""
+
+import json
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from types import MappingProxyType
+from typing import Any, overload
+
+from chatledger.context.pairing import AnyMessage, answered_calls
+from chatledger.errors import FormatError, InvalidInputError
+from chatledger.formats.shared.assembling import sequel_key
+from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline, parse_data_url
+from chatledger.formats.shared.notes import (
+    Piece,
+    fold,
+    interleave,
+    is_sound,
+    note,
+    notes,
+    remainder,
+    restore,
+    separate,
+    unfold,
+)
+from chatledger.formats.shared.wire import (
+    Json,
+    Losses,
+    child,
+    filled,
+    from_json,
+    new_call,
+    new_message,
+    new_text,
+    objects,
+    pick,
+    string,
+    to_json,
+    without,
+)
+from chatledger.models import (
+    AudioPart,
+    ChatMessage,
+    ContentPart,
+    Delta,
+    FilePart,
+    ImagePart,
+    ImageUrlPart,
+    Message,
+    OpaquePart,
+    ReasoningPart,
+    Role,
+    TextPart,
+    ToolCall,
+)
+from chatledger.models.messages import STOPPED
+
+NAME = "ai_sdk"
+
+MediaUrl = Callable[[str], str]
+
+_ANY_FILE = "application/octet-stream"
+_DENIED = "The user did not allow this call."
+
+
+def decode_part(wire: Json) -> ContentPart:
+    part: ContentPart
+    match wire:
+        case {"type": "text", "text": str(text)}:
+            part = new_text(text)
+        case {"type": "reasoning", "text": str(text)}:
+            part = ReasoningPart(text=text, provider=NAME)
+        case {"type": "file", "url": str(url)} if url:
+            part = _read_file(url, string(wire, "mediaType"), string(wire, "filename"))
+        case _:
+            return OpaquePart(provider=NAME, data=wire)
+    note(part, NAME, **remainder(wire, _write(part, None)))
+    return part
+
+
+def encode_part(part: ContentPart, media_url: MediaUrl | None) -> Json:
+    """The part, or nothing if a browser could not show it."""
+    written = _write(part, media_url)
+    # A URL that was noted for its spelling is hollow once its media is left out.
+    is_hollow = bool(getattr(part, "media_id", ""))
+    address = {"url": written["url"]} if written and is_hollow else {}
+    return written and restore(written, notes(part, NAME)) | address
+
+
+def _read_file(url: str, mime_type: str, filename: str) -> ContentPart:
+    typed = re.sub("^data:;", lambda _: f"data:{mime_type or _ANY_FILE};", url)
+    inline_type, data = parse_data_url(typed)
+    if data:
+        part = inline(data, inline_type)
+        return part.model_copy(update={"filename": filename}) if part.type == "file" else part
+    if mime_type.startswith("image/"):
+        return ImageUrlPart(url=url)
+    if mime_type.startswith("audio/"):
+        return AudioPart(url=url, mime_type=mime_type)
+    return FilePart(url=url, mime_type=mime_type, filename=filename)
+
+
+def _write(part: ContentPart, media_url: MediaUrl | None) -> Json:
+    match part:
+        case TextPart() | ReasoningPart():
+            return {"type": part.type, "text": part.text}
+        case OpaquePart():
+            return deepcopy(part.data) if part.provider == NAME else {}
+        case ImageUrlPart():
+            mime_type = parse_data_url(part.url)[0] or guess_type(part.url)
+            return {"type": "file", "mediaType": mime_type or ANY_IMAGE, "url": part.url}
+    return _write_file(part, media_url)
+
+
+def _write_file(part: ImagePart | AudioPart | FilePart, media_url: MediaUrl | None) -> Json:
+    filename, url = getattr(part, "filename", ""), getattr(part, "url", "")
+    mime_type = part.mime_type or guess_type(filename or url) or _ANY_FILE
+    if media_url and part.media_id:
+        url = media_url(part.media_id)
+    elif part.data:
+        url = f"data:{mime_type};base64,{part.data}"
+    written = {"type": "file", "mediaType": mime_type, "url": url} | filled(filename=filename)
+    return written if url else {}
+
+
+def is_call(wire: Json) -> bool:
+    """Whether this is a call for the host to run. One that the provider ran is kept whole."""
+    kind = string(wire, "type")
+    return (kind == "dynamic-tool" or kind.startswith("tool-")) and not wire.get("providerExecuted")
+
+
+def decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
+    name = string(wire, "toolName") or string(wire, "type").removeprefix("tool-")
+    call = new_call(string(wire, "toolCallId"), name, to_json(wire.get("input", {})))
+    result = new_message("tool", tool_call_id=call.id, name=name)
+    match wire.get("state"), wire.get("output"):
+        case "output-available", str(text):
+            result.content = text
+        case "output-available", value:
+            result.content = to_json(value)
+            note(result, NAME, json=True)
+        case "output-error", _:
+            result.content, result.is_error = string(wire, "errorText"), True
+        case "output-denied", _:
+            reason = string(child(wire, "approval"), "reason")
+            result.content, result.is_error = reason or _DENIED, True
+        case _:
+            note(call, NAME, **remainder(wire, _write_call(call, None)))
+            return call, None
+    note(call, NAME, **remainder(wire, _write_call(call, result)))
+    return call, result
+
+
+def encode_call(call: ToolCall, result: AnyMessage | None) -> Json:
+    wire = restore(_write_call(call, result), notes(call, NAME))
+    has_run = wire["state"] in ("output-available", "output-error")
+    if has_run and child(wire, "approval").get("approved") is not True:
+        wire.pop("approval", None)  # The request is out of date: a result was appended since.
+    return wire
+
+
+def outcome(result: AnyMessage) -> Json:
+    """The keys that a result gives its call's part."""
+    if result.is_error:
+        return {"state": "output-error", "errorText": result.text}
+    is_json = notes(result, NAME).get("json")
+    return {"state": "output-available", "output": _value(result.text) if is_json else result.text}
+
+
+def _write_call(call: ToolCall, result: AnyMessage | None) -> Json:
+    written = {"type": f"tool-{call.name}", "toolCallId": call.id, "state": "input-available"}
+    return written | {"input": _value(call.arguments or "{}")} | (outcome(result) if result else {})
+
+
+def _value(text: str) -> object:
+    """The JSON value that `text` spells, or else the text."""
+    value = from_json(text)
+    return text if value is None and text != "null" else value
+
+
+Describe = Callable[[Message], Json]
+
+STEP = {"type": "step-start"}
+
+
+def decode(payload: object) -> list[ChatMessage]:
+    """The messages in a list of UI messages, or in a request with `messages` or one `message`."""
+    if isinstance(payload, list | tuple):
+        payload = {"messages": payload}
+    elif isinstance(payload, Mapping) and "message" in payload and "messages" not in payload:
+        payload = {"messages": [payload["message"]]}
+    messages: list[ChatMessage] = []
+    for index, wire in enumerate(objects(pick(payload, "messages").get("messages"), "messages")):
+        turn = _decode_turn(wire, f"messages[{index}]")
+        follows_reply = messages and messages[-1].role in ("assistant", "tool")
+        note(turn[0], NAME, apart=turn[0].role == "assistant" and bool(follows_reply))
+        messages += turn
+    return messages
+
+
+def encode(
+    messages: Iterable[AnyMessage],
+    *,
+    metadata: Describe | None = None,
+    media_url: MediaUrl | None = None,
+    strict: bool = False,
+) -> dict[str, Any]:
+    """The UI messages, under `messages`. Each has the id of the first stored message in it.
+
+    `metadata` gives what the browser may know of that message, and `media_url` the address of a
+    `media_id`. What a browser cannot show warns or, if `strict`, raises.
+    """
+    history, losses = list(map(checked, messages)), Losses(NAME, strict)
+    pairs = answered_calls(history)
+    results: dict[int, dict[int, AnyMessage]] = {}
+    for index, pair in pairs.items():
+        results.setdefault(pair.caller, {})[pair.place] = history[index]
+    wires: list[Json] = []
+    for index, message in enumerate(history):
+        if message.role == "tool":
+            if index not in pairs:
+                losses.add(index, "a result without its call")
+            elif any(part.type != "text" for part in message.parts):
+                losses.add(index, "a result's media")
+            continue
+        goes_on = bool(wires) and wires[-1]["role"] == message.role == "assistant"
+        if not goes_on or notes(message, NAME).get("apart"):
+            wires.append(envelope(message, index, metadata))
+        parts = encode_step(message, results.get(index, {}), media_url)
+        if not all(parts):
+            losses.add(index, "a provider's own block, or a file that has no address")
+        wires[-1]["parts"] += filter(None, parts)
+    for wire in wires:
+        if not wire["parts"] and wire["role"] != "assistant":  # The SDK would refuse it.
+            wire["parts"] = [{"type": "text", "text": ""}]
+    losses.warn()
+    return {"messages": wires}
+
+
+def checked(message: object) -> AnyMessage:
+    """The message, or a copy without notes that no decoder wrote."""
+    if not isinstance(message, ChatMessage | Message):
+        raise InvalidInputError("messages: each should be a ChatMessage or a Message")
+    if all(is_sound(notes(p, NAME)) for p in (message, *message.parts, *message.tool_calls)):
+        return message
+    message = message.model_copy(deep=True)
+    for piece in (message, *message.parts, *message.tool_calls):
+        piece.extras.pop(NAME, None)
+    return message
+
+
+def envelope(message: AnyMessage, index: int, describe: Describe | None) -> Json:
+    """The UI message that `message` opens, with no parts yet."""
+    role = "system" if message.role == "developer" else message.role
+    wire = restore({"role": role}, child(notes(message, NAME), "turn"))
+    wire = {"id": f"message-{index}", **wire, "role": role, "parts": []}
+    if isinstance(message, Message) and message.message_id:
+        wire["id"] = str(message.message_id)
+        if describe:
+            wire["metadata"] = child(wire, "metadata") | describe(message)
+    return wire
+
+
+def encode_step(
+    message: AnyMessage, results: Mapping[int, AnyMessage], media_url: MediaUrl | None
+) -> list[Json]:
+    """A message's parts, given its results by their calls' places. An empty one is a loss."""
+    status = message.status if isinstance(message, Message) else "complete"
+    # A browser may run a call as soon as it sees one, so half of one is never shown.
+    calls = message.tool_calls if status == "complete" and message.role == "assistant" else []
+    tools = (encode_call(call, results.get(place)) for place, call in enumerate(calls))
+    if message.role == "assistant" and NAME not in message.extras:
+        # The layout that a stream of deltas gives, so that a reload changes nothing.
+        state = "streaming" if status == "streaming" else "done"
+        words = filled(reasoning=message.reasoning, text=message.text)
+        others = (part for part in message.parts if part.type not in ("text", "reasoning"))
+        return [
+            dict(STEP),
+            *({"type": kind, "text": text, "state": state} for kind, text in words.items()),
+            *(encode_part(part, media_url) for part in others),
+            *tools,
+        ]
+    parts = [dict(STEP)] if notes(message, NAME).get("step") else []
+    if message.reasoning_content:
+        parts.append({"type": "reasoning", "text": message.reasoning_content})
+    for piece in interleave(unfold(message, NAME), calls, NAME):
+        parts.append(next(tools) if isinstance(piece, ToolCall) else encode_part(piece, media_url))
+    return parts
+
+
+def _decode_turn(wire: Json, place: str) -> list[ChatMessage]:
+    role = wire.get("role")
+    if role not in ("system", "user", "assistant"):
+        raise FormatError(f"{place}.role should be system, user or assistant")
+    steps: list[list[Json]] = [[]]
+    for index, part in enumerate(objects(wire.get("parts"), f"{place}.parts")):
+        if not string(part, "type"):
+            raise FormatError(f"{place}.parts[{index}] should have a type")
+        if part == STEP and role == "assistant" and index:
+            steps.append([])
+        steps[-1].append(part)
+    messages = [message for step in steps for message in _decode_step(role, step)]
+    rest = {key: value for key, value in wire.items() if key != "parts"}
+    note(messages[0], NAME, turn=remainder(rest, {"role": role}))
+    return messages
+
+
+def _decode_step(role: Role, wires: list[Json]) -> list[ChatMessage]:
+    is_marked = role == "assistant" and wires[:1] == [STEP]
+    pieces: list[Piece] = []
+    results: list[ChatMessage] = []
+    for wire in wires[is_marked:]:
+        if role == "assistant" and is_call(wire):
+            call, result = decode_call(wire)
+            pieces.append(call)
+            results += [result] if result else []
+        else:
+            pieces.append(decode_part(wire))
+    parts, calls = separate(pieces, NAME)
+    message = new_message(role, parts=parts, tool_calls=calls)
+    if folded := fold(parts, NAME):
+        message.content, lengths, blocks = folded
+        message.parts = []
+        note(message, NAME, lengths=lengths, blocks=(any(blocks) or not message.content) and blocks)
+    note(message, NAME, step=is_marked)
+    return [message, *results]
+
+
+HEADERS = MappingProxyType(
+    {
+        "content-type": "text/event-stream",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",  # Or nginx would hold the events back.
+        "x-vercel-ai-ui-message-stream": "v1",
+    }
+)
+
+_FINISH_REASONS = {"tool_calls": "tool-calls", "filtered": "content-filter"}
+_ENDS: dict[str, Json] = {
+    "stopped": {"type": "abort"},
+    "interrupted": {"type": "error", "errorText": "The reply failed."},
+    "abandoned": {"type": "error", "errorText": "The reply broke off."},
+    "deleted": {"type": "error", "errorText": "The reply was deleted."},
+}
+
+Item = Delta | AnyMessage
+
+
+@overload
+def encode_stream(
+    deltas: Iterable[Item], *, metadata: Describe | None = None, media_url: MediaUrl | None = None
+) -> Iterator[str]: ...
+@overload
+def encode_stream(
+    deltas: AsyncIterable[Item],
+    *,
+    metadata: Describe | None = None,
+    media_url: MediaUrl | None = None,
+) -> AsyncIterator[str]: ...
+def encode_stream(
+    deltas: Iterable[Item] | AsyncIterable[Item],
+    *,
+    metadata: Describe | None = None,
+    media_url: MediaUrl | None = None,
+) -> Iterator[str] | AsyncIterator[str]:
+    """The body of a response with `HEADERS`, from what `follow_message` yields, sync or async.
+
+    In a turn of several steps, finished replies and tool results may stand among the deltas.
+    `metadata` and `media_url` are as in `encode`.
+    """
+    turn = _Turn(metadata, media_url)
+
+    def events(items: Iterable[Item]) -> Iterator[str]:
+        for item in items:
+            yield from map(_event, turn.add(item))
+        yield from turn.end()
+
+    async def async_events(items: AsyncIterable[Item]) -> AsyncIterator[str]:
+        async for item in items:
+            for chunk in turn.add(item):
+                yield _event(chunk)
+        for event in turn.end():
+            yield event
+
+    return async_events(deltas) if isinstance(deltas, AsyncIterable) else events(deltas)
+
+
+def _event(chunk: Json) -> str:
+    # ASCII only: some readers of events take U+2028 for the end of a line.
+    return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+
+
+class _Turn:
+    def __init__(self, describe: Describe | None, media_url: MediaUrl | None) -> None:
+        self._describe, self._media_url = describe, media_url
+        self._steps = 0
+        self._in_step = False
+        self._open: list[str] = []  # "text" and "reasoning", once the step has a part for them.
+        self._first: AnyMessage | None = None
+        self._followed = self._since = 0  # The latest followed reply, and the items after it.
+        self._closing: Json = {"type": "finish"}
+
+    def add(self, item: Item) -> Iterator[Json]:
+        self._since += 1
+        if isinstance(item, Delta):
+            self._followed, self._since = item.message_id, 0
+            yield from self._say(item.message_id, item.reasoning, item.text)
+            if item.end:
+                yield from self._end_step(item.message, item.end)
+        elif (message := checked(item)).role == "tool":
+            keys = outcome(message)
+            kind = f"tool-{keys.pop('state')}"
+            yield {"type": kind, "toolCallId": message.tool_call_id, **keys}
+        elif message.role == "assistant":
+            # The deltas had the words of all of a response's messages, but the calls of the first.
+            is_told = getattr(message, "key", None) == sequel_key(self._followed, self._since)
+            words = ("", "") if is_told else (message.reasoning, message.text)
+            yield from self._say(getattr(message, "message_id", 0), *words)
+            yield from self._end_step(message, getattr(message, "status", "complete"))
+
+    def end(self) -> Iterator[str]:
+        if self._describe and isinstance(self._first, Message):
+            described = self._describe(self._first)
+            yield _event({"type": "message-metadata", "messageMetadata": described})
+        yield _event(self._closing)
+        yield "data: [DONE]\n\n"
+
+    def _say(self, message_id: int, reasoning: str, text: str) -> Iterator[Json]:
+        if not self._steps:
+            yield {"type": "start"} | filled(messageId=message_id and str(message_id))
+        if not self._in_step:
+            self._steps, self._in_step = self._steps + 1, True
+            yield {"type": "start-step"}
+        for kind, words in filled(reasoning=reasoning, text=text).items():
+            if kind not in self._open:
+                self._open.append(kind)
+                yield self._chunk(kind, "start")
+            yield self._chunk(kind, "delta") | {"delta": words}
+
+    def _chunk(self, kind: str, stage: str) -> Json:
+        return {"type": f"{kind}-{stage}", "id": f"{kind}-{self._steps}"}
+
+    def _end_step(self, message: AnyMessage | None, end: str) -> Iterator[Json]:
+        yield from (self._chunk(kind, "end") for kind in self._open)
+        self._open, self._in_step, self._first = [], False, self._first or message
+        for part in encode_step(checked(message), {}, self._media_url) if message else ():
+            if is_call(part):
+                name = part.get("toolName") or part["type"].removeprefix("tool-")
+                call = {"toolCallId": part["toolCallId"], "input": part.get("input", {})}
+                yield {"type": "tool-input-available", "toolName": name, **call}
+            elif part.get("type") == "file":
+                yield without(part, "filename")
+        yield {"type": "finish-step"}
+        reason = getattr(message, "finish_reason", "")
+        finish = {"type": "finish"} | filled(finishReason=_FINISH_REASONS.get(reason, reason))
+        self._closing = _ENDS.get(
+            "stopped" if (end, reason) == ("interrupted", STOPPED) else end, finish
+        )
+
+
+__all__ = ["HEADERS", "decode", "encode", "encode_stream"]

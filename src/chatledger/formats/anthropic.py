@@ -1,0 +1,647 @@
+"""The content blocks of Anthropic's Messages API.
+
+Anthropic's rules that span a request, which sound turns can break once they are put together.
+
+Whole requests and responses.
+
+The events of a streamed message.
+
+Anthropic's Messages API: `system` and `messages`.
+"""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from pydantic_core import from_json
+
+from chatledger.context.blocks import last_fallback, without_declined
+from chatledger.context.pairing import AnyMessage, answered_calls, dig
+from chatledger.context.tokens import is_summary
+from chatledger.errors import FormatError
+from chatledger.formats.shared.assembling import Assembler, grow, position
+from chatledger.formats.shared.codec import (
+    NO_CONTENT,
+    CallRules,
+    Codec,
+    Step,
+    Turn,
+    demote,
+    flatten,
+    group,
+    keep_text,
+    report_size,
+    sendable,
+    side,
+    split_turn,
+    take_instructions,
+)
+from chatledger.formats.shared.media import (
+    ANY_IMAGE,
+    PDF,
+    file_text,
+    guess_type,
+    is_public,
+    is_web_image,
+    standard_base64,
+    true_type,
+)
+from chatledger.formats.shared.notes import Piece, note, notes, remainder, restore
+from chatledger.formats.shared.outcome import concluded
+from chatledger.formats.shared.wire import (
+    Json,
+    Losses,
+    arguments_object,
+    child,
+    count,
+    filled,
+    legal_name,
+    new_call,
+    new_message,
+    new_text,
+    objects,
+    pick,
+    string,
+    to_json,
+    without,
+)
+from chatledger.models import (
+    ChatMessage,
+    ContentPart,
+    FilePart,
+    ImagePart,
+    ImageUrlPart,
+    OpaquePart,
+    ReasoningPart,
+    Role,
+    TextPart,
+    ToolCall,
+)
+from chatledger.models.messages import INSTRUCTION_ROLES
+
+NAME = "anthropic"
+
+
+def _read(block: Json) -> ContentPart | None:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return new_text(text)
+        case {"type": "thinking", "thinking": str(text)}:
+            return ReasoningPart(text=text, signature=string(block, "signature"), provider=NAME)
+        case {"type": "redacted_thinking", "data": str(data)}:
+            return ReasoningPart(signature=data, provider=NAME, extras={NAME: {"redacted": True}})
+        case {"type": "image", "source": dict(source)}:
+            return _read_image(source)
+        case {"type": "document", "source": dict(source)}:
+            return _read_document(source, string(block, "title"))
+    return None
+
+
+def _read_image(source: Json) -> ContentPart | None:
+    match source:
+        case {"type": "base64", "data": str(data), "media_type": str(mime_type)}:
+            return ImagePart(data=standard_base64(data), mime_type=mime_type)
+        case {"type": "url", "url": str(url)}:
+            return ImageUrlPart(url=url)
+        case {"type": "file", "file_id": str(file_id)}:
+            return FilePart(file_id=file_id, provider=NAME, mime_type=ANY_IMAGE)
+    return None
+
+
+def _read_document(source: Json, title: str) -> FilePart | None:
+    match source:
+        case {"type": "base64", "data": str(data), "media_type": str(mime_type)}:
+            return FilePart(data=standard_base64(data), mime_type=mime_type, filename=title)
+        case {"type": "text", "data": str(text)}:
+            data = base64.b64encode(text.encode()).decode()
+            return FilePart(data=data, mime_type="text/plain", filename=title)
+        case {"type": "url", "url": str(url)}:
+            return FilePart(url=url, mime_type=PDF, filename=title)
+        case {"type": "file", "file_id": str(file_id)}:
+            return FilePart(file_id=file_id, provider=NAME, filename=title)
+    return None
+
+
+def _write(part: ContentPart) -> Json:
+    match part:
+        case TextPart():
+            return {"type": "text", "text": part.text}
+        case ReasoningPart() if notes(part, NAME).get("redacted"):
+            return {"type": "redacted_thinking", "data": part.signature}
+        case ReasoningPart():
+            return {"type": "thinking", "thinking": part.text, "signature": part.signature}
+        case ImagePart():
+            source = {"type": "base64", "media_type": part.mime_type, "data": part.data}
+            return {"type": "image", "source": source}
+        case ImageUrlPart():
+            return {"type": "image", "source": {"type": "url", "url": part.url}}
+    if not isinstance(part, FilePart):
+        raise FormatError(f"{NAME} cannot carry {part.type}, whatever the part's extras say")
+    if part.mime_type.startswith("image/"):
+        return {"type": "image", "source": _source(part)}
+    return {"type": "document", "source": _source(part)} | filled(title=part.filename)
+
+
+def _source(file: FilePart) -> Json:
+    if text := file_text(file):
+        return {"type": "text", "media_type": "text/plain", "data": text}
+    if file.data:
+        return {"type": "base64", "media_type": file.mime_type, "data": file.data}
+    if file.provider == NAME and file.file_id:
+        return {"type": "file", "file_id": file.file_id}
+    return {"type": "url", "url": file.url}
+
+
+def _accepts(part: ContentPart, role: Role) -> bool:
+    match part:
+        case TextPart():
+            return bool(part.text.strip())
+        case ReasoningPart():
+            return bool(part.signature)
+        case _ if role not in ("user", "tool"):
+            return False
+        case ImagePart():
+            return is_web_image(part) and true_type(part) == part.mime_type
+        case ImageUrlPart():
+            return is_public(part.url)
+        case FilePart() if part.data:
+            return part.mime_type == PDF or bool(file_text(part))
+        case FilePart() if part.file_id and part.provider == NAME:
+            return True
+        case FilePart():
+            known = part.mime_type or guess_type(part.url) or PDF
+            return is_public(part.url) and known == PDF
+    return False
+
+
+_CALL_RULES = CallRules(re.compile(r"[A-Za-z0-9_-]+"), running_results=True)
+CODEC = Codec(NAME, _CALL_RULES, _read, _write, _accepts)
+
+
+_MAX_BREAKPOINTS = 4
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+
+
+def unpaired_server_blocks(turns: Iterable[tuple[Role, list[ContentPart]]]) -> list[OpaquePart]:
+    """Server tools' results without a call, and calls that the user spoke before the end of.
+
+    A paused call, or one made beside a client's call, gets its result in the next reply.
+    """
+    unpaired: list[OpaquePart] = []
+    running: dict[str, OpaquePart] = {}
+    for role, parts in turns:
+        if role == "user":
+            unpaired += running.values()
+            running.clear()
+        for part in parts if role == "assistant" else ():
+            if not isinstance(part, OpaquePart):
+                continue
+            kind = string(part.data, "type")
+            if kind in _SERVER_CALLS:
+                running[string(part.data, "id")] = part
+            elif kind.endswith("_tool_result") and not running.pop(
+                string(part.data, "tool_use_id"), None
+            ):
+                unpaired.append(part)
+    return unpaired
+
+
+def required_start(turns: Sequence[list[ContentPart]]) -> tuple[int, int] | None:
+    """The turn and the part at which a request must begin, if it holds a signed compaction.
+
+    That must be the first block, and the only compaction. It stands for all that came before it.
+    """
+    start, signed = None, False
+    for index, parts in enumerate(turns):
+        for place, part in enumerate(parts):
+            if isinstance(part, OpaquePart) and is_summary(part):
+                start, signed = (index, place), signed or bool(part.data.get("signature"))
+    return start if signed else None
+
+
+def surplus_breakpoints(payload: Json) -> list[Json]:
+    """The blocks with a cache breakpoint beyond the limit, or one that expires before a later one.
+
+    The system prompt's and the latest are worth most.
+    """
+    in_system = _breakpoints(payload.get("system"))
+    in_turns = [
+        block for turn in payload["messages"] for block in _breakpoints(turn.get("content"))
+    ]
+    surplus = [*in_turns, *in_system][:-_MAX_BREAKPOINTS]
+    hour_follows = False
+    for block in reversed([*in_system[-_MAX_BREAKPOINTS:], *in_turns[len(surplus) :]]):
+        if child(block, "cache_control").get("ttl") == "1h":
+            hour_follows = True
+        elif hour_follows:
+            surplus.append(block)
+    return surplus
+
+
+def _breakpoints(content: object) -> list[Json]:
+    return [block for block in _blocks(content) if block.get("cache_control")]
+
+
+def _blocks(content: object) -> Iterator[Json]:
+    """The blocks in `content` at any depth, each after those that it holds."""
+    for block in content if isinstance(content, list) else [content]:
+        if isinstance(block, dict):
+            yield from _blocks(block.get("content"))
+            yield block
+
+
+def has_links(turn: Json) -> bool:
+    """Whether a turn cites a source, or has a call that a server tool made."""
+    return any(_citations(block) or _caller(block) for block in _blocks(turn.get("content")))
+
+
+def _citations(block: Json) -> list[Json]:
+    return list(_blocks(block.get("citations"))) if block.get("type") == "text" else []
+
+
+def _caller(block: Json) -> str:
+    return string(child(block, "caller"), "tool_id")
+
+
+class Sources:
+    """What a request's turns have shown so far. The API refuses a link to anything else."""
+
+    def __init__(self) -> None:
+        self._calls: set[str] = set()
+        self._urls: set[str] = set()
+        self._documents: list[str] = []  # By title.
+        self._search_results: list[str] = []  # By source.
+
+    def add(self, turn: Json, *, mend: bool) -> bool:
+        """Take in the next turn. If `mend`, remove its broken links, and say if it had any."""
+        broken = False
+        for block in _blocks(turn.get("content")):
+            match block.get("type"):
+                case "server_tool_use":
+                    self._calls.add(string(block, "id"))
+                case "web_search_result":
+                    self._urls.add(string(block, "url"))
+                case "document":
+                    self._documents.append(string(block, "title"))
+                case "search_result":
+                    self._search_results.append(string(block, "source"))
+                case "text" if mend and not all(map(self._has, cited := _citations(block))):
+                    del block["citations"]
+                    block.update(filled(citations=list(filter(self._has, cited))))
+                    broken = True
+            if mend and (caller := _caller(block)) and caller not in self._calls:
+                del block["caller"]
+                broken = True
+        return broken
+
+    def _has(self, citation: Json) -> bool:
+        # An index counts from the start of the request, so after a cut it may mean another source.
+        match citation:
+            case {"type": "web_search_result_location"}:
+                return string(citation, "url") in self._urls
+            case {"document_index": int(index)}:
+                return string(citation, "document_title") in self._documents[index : index + 1]
+            case {"search_result_index": int(index)}:
+                return string(citation, "source") in self._search_results[index : index + 1]
+        return True
+
+
+_MAX_NAME = 128
+
+
+def decode(payload: object) -> list[ChatMessage]:
+    """The history in a request body."""
+    body = pick(payload, "messages", "system")
+    wires = objects(body.get("messages"), "messages")
+    decoded = [_decode_turn(wire, f"messages[{index}]") for index, wire in enumerate(wires)]
+    messages = flatten(CODEC, decoded)
+    placed = _placed_instructions([message.role for message in messages])
+    for index, message in enumerate(messages):
+        if message.role == "system":
+            note(message, NAME, inline=True, misplaced=index not in placed)
+    if messages and messages[-1].role == "assistant":
+        note(messages[-1], NAME, untrimmed=messages[-1].text[-1:].isspace())
+    _pin_blocks(messages)
+    if "system" in body:
+        system = _decode_turn({"role": "system", "content": body["system"]}, "system")
+        messages[:0] = flatten(CODEC, [system])
+        note(messages[-1], NAME, alone=not wires)
+    for part in unpaired_server_blocks((message.role, message.parts) for message in messages):
+        note(part, NAME, verbatim=True)
+    if surplus_breakpoints(body):
+        note(messages[0], NAME, all_marks=True)
+    return CODEC.exact(messages)
+
+
+def _pin_blocks(messages: list[ChatMessage]) -> None:
+    """Note the compaction, fallbacks and results that `encode` would otherwise mend."""
+    start = required_start([message.parts for message in messages])
+    if start and (start != (0, 0) or messages[0].role == "system"):
+        note(messages[start[0]].parts[start[1]], NAME, verbatim=True)
+    for message in messages:
+        if without_declined(message) is not message and (end := last_fallback(message)) is not None:
+            note(message.parts[end], NAME, verbatim=True)
+    for index, pair in answered_calls(messages).items():
+        note(messages[index], NAME, verbatim=_toolset(pair.call) and not _toolset(messages[index]))
+
+
+def decode_response(response: object) -> list[ChatMessage]:
+    """The reply in a `Message`, or in its JSON, with the model and the usage."""
+    body = pick(response, "content", "model", "usage", "stop_reason")
+    blocks = [_replayable(block) for block in objects(body.get("content"), "content")]
+    # What a model wrote before it declined is kept, but its calls are not for the host to run.
+    handovers = [index for index, block in enumerate(blocks) if block.get("type") == "fallback"]
+    declined = len(blocks) if body.get("stop_reason") == "refusal" else max(handovers, default=0)
+    turn = {"role": "assistant", "content": blocks or ""}
+    usage = child(body, "usage")
+    cached, written = (_spent(usage, f"cache_{how}_input_tokens") for how in ("read", "creation"))
+    return concluded(
+        CODEC.folded(_decode_turn(turn, "response", declined)),
+        string(body, "model"),
+        body.get("stop_reason"),
+        usage,
+        prompt_tokens=_spent(usage, "input_tokens") + cached + written,
+        completion_tokens=_spent(usage, "output_tokens"),
+        cached_tokens=cached,
+        cache_write_tokens=written,
+        reasoning_tokens=count(child(usage, "output_tokens_details"), "thinking_tokens"),
+    )
+
+
+def _spent(usage: Json, key: str) -> int:
+    """A count with that of the reply's compactions, which the top level leaves out."""
+    iterations = usage["iterations"] if isinstance(usage.get("iterations"), list) else []
+    compactions = [spent for spent in iterations if dig(spent, "type") == "compaction"]
+    return sum(count(spent, key) for spent in (usage, *compactions))
+
+
+def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:
+    """The history part of a request body. What it cannot carry warns or, if `strict`, raises."""
+    losses = Losses(NAME, strict)
+    steps = CODEC.steps(messages, losses)
+    keep_all = steps and notes(steps[0].message, NAME).get("all_marks")
+    steps = _from_compaction(steps)
+    _drop_unpaired_server_blocks(steps, losses)
+    steps = sendable(CODEC, steps, losses)
+    payload: Json = {}
+    if instructions := take_instructions(CODEC, steps):
+        for step in instructions:
+            if notes(step.message, NAME).get("inline"):
+                keep_text(step, losses)
+        payload["system"] = _encode_turn(instructions, losses).get("content", "")
+    placed = _placed_instructions([step.role for step in steps])
+    for index, step in enumerate(steps):
+        noted = notes(step.message, NAME)
+        stays = noted.get("misplaced") or (noted.get("inline") and index in placed)
+        if side(step.role) == "system" and not stays:
+            demote(step, losses)
+    _trim_prefill(steps)
+    payload["messages"] = _encode_turns(group(CODEC, steps, instructions), losses)
+    for block in [] if keep_all else surplus_breakpoints(payload):
+        del block["cache_control"]
+    report_size(NAME, steps, payload, losses)
+    losses.warn()
+    return payload
+
+
+def _from_compaction(steps: list[Step]) -> list[Step]:
+    """The leading instructions, and the steps from a signed compaction on."""
+    if not (start := required_start([step.parts for step in steps])):
+        return steps
+    index, place = start
+    first = steps[index]
+    if notes(first.parts[place], NAME).get("verbatim"):
+        return steps
+    first.parts = first.parts[place:]
+    if first.role in INSTRUCTION_ROLES:
+        first.role = "assistant"
+    return [*takewhile(lambda s: s.role in INSTRUCTION_ROLES, steps[:index]), *steps[index:]]
+
+
+def _drop_unpaired_server_blocks(steps: list[Step], losses: Losses) -> None:
+    unpaired = unpaired_server_blocks((step.role, step.parts) for step in steps)
+    dropped = {id(part) for part in unpaired if not notes(part, NAME).get("verbatim")}
+    for step in steps if dropped else ():
+        kept = [part for part in step.parts if id(part) not in dropped]
+        if len(kept) < len(step.parts):
+            losses.add(step.index, "a server tool's call or result without the other")
+            step.parts = kept
+
+
+def _placed_instructions(roles: Sequence[Role]) -> set[int]:
+    """Where a system turn may stand: after the user's, and before the model's or the end."""
+    placed: set[int] = set()
+    start = 0
+    for end, role in enumerate([*roles, "assistant"]):
+        if role != "system":
+            if role == "assistant" and start and roles[start - 1] in ("user", "tool"):
+                placed.update(range(start, end))
+            start = end + 1
+    return placed
+
+
+def _trim_prefill(steps: list[Step]) -> None:
+    """The API refuses a final assistant turn that ends in white space."""
+    if not steps or steps[-1].role != "assistant" or not (parts := steps[-1].parts):
+        return
+    untrimmed = notes(steps[-1].message, NAME).get("untrimmed")
+    if isinstance(last := parts[-1], TextPart) and not untrimmed:
+        parts[-1] = last.model_copy(update={"text": last.text.rstrip()})
+
+
+def _replayable(block: Json) -> Json:
+    kept = without(block, "parsed_output")
+    if isinstance(citations := kept.get("citations"), list):
+        kept["citations"] = [
+            {key: value for key, value in citation.items() if key != "file_id"}
+            for citation in objects(citations, "citations")
+        ]
+    return kept | ({"content": block["content"]} if "content" in block else {})
+
+
+def _decode_turn(wire: Json, place: str, declined: int = 0) -> list[ChatMessage]:
+    role, content = wire.get("role"), wire.get("content")
+    if role not in ("user", "assistant", "system"):
+        raise FormatError(f"{place}.role should be user, assistant or system")
+    place += "" if place == "system" else ".content"
+    pieces: Sequence[Piece | ChatMessage]
+    if isinstance(content, list):
+        pieces = [
+            CODEC.decode_block(block) if index < declined else _decode_piece(block, role, place)
+            for index, block in enumerate(objects(content, place))
+        ]
+    else:
+        pieces = CODEC.decode_content(content, place)
+    messages = split_turn(CODEC, role, pieces)
+    CODEC.note_spelling(messages[0], content)
+    note(messages[0], NAME, turn=remainder(wire, {"role": role, "content": content or ""}))
+    note(messages[0], NAME, keep_links=has_links(wire))  # Their sources may be decoded apart.
+    return messages
+
+
+def _decode_piece(block: Json, role: Role, place: str) -> Piece | ChatMessage:
+    if (role, block.get("type")) == ("assistant", "tool_use"):
+        arguments = to_json(block.get("input", {}))
+        call = new_call(string(block, "id"), string(block, "name"), arguments)
+        note(call, NAME, **remainder(block, _write_call(call)))
+        return call
+    if (role, block.get("type")) == ("user", "tool_result"):
+        result = new_message(
+            "tool",
+            tool_call_id=string(block, "tool_use_id"),
+            parts=CODEC.decode_content(block.get("content"), f"{place}: a tool result's content"),
+            is_error=block.get("is_error") is True or block.get("status") == "failed",
+        )
+        CODEC.note_spelling(result, block.get("content"))
+        written = _write_result(Step(0, result, "tool", parts=result.parts))
+        note(result, NAME, **remainder(block, written))
+        return result
+    return CODEC.decode_block(block)
+
+
+def _encode_turns(grouped: list[Turn], losses: Losses) -> list[Json]:
+    wires = [_encode_turn(turn, losses) for turn in grouped]
+    sources = Sources()
+    for turn, wire in zip(grouped, wires, strict=True):
+        pinned = any(notes(step.message, NAME).get("keep_links") for step in turn)
+        if sources.add(wire, mend=not pinned):
+            losses.add(turn[0].index, "a citation or a call's `caller` without its source")
+    return wires
+
+
+def _encode_turn(turn: Turn, losses: Losses) -> Json:
+    blocks: list[Json] = []
+    for step in turn:
+        if step.role == "tool":
+            blocks.append(_encode_result(step))
+            continue
+        for piece in CODEC.interleave(step, losses):
+            if isinstance(piece, ToolCall):
+                blocks.append(restore(_write_call(piece), notes(piece, NAME)))
+            else:
+                blocks.append(CODEC.encode_block(piece))
+    first = turn[0]
+    written = {"role": side(first.role), "content": CODEC.spell(blocks, first.message)}
+    return restore(written, child(notes(first.message, NAME), "turn"))
+
+
+def _write_call(call: ToolCall) -> Json:
+    name, arguments = legal_name(call.name, _MAX_NAME), arguments_object(call.arguments)
+    return {"type": "tool_use", "id": call.id, "name": name, "input": arguments}
+
+
+def _toolset(piece: ToolCall | AnyMessage) -> Json:
+    return filled(toolset_name=child(notes(piece, NAME), "keys").get("toolset_name"))
+
+
+def _encode_result(step: Step) -> Json:
+    noted = notes(step.message, NAME)
+    block = restore(_write_result(step), noted)
+    return block | _toolset(step.answers) if step.answers and not noted.get("verbatim") else block
+
+
+def _write_result(step: Step) -> Json:
+    failed = step.message.is_error
+    content = CODEC.spell([CODEC.encode_block(part) for part in step.parts], step.message)
+    # The API refuses an error that says nothing.
+    said = filled(content=content or (failed and NO_CONTENT), is_error=failed)
+    return {"type": "tool_result", "tool_use_id": step.call_id(NAME)} | said
+
+
+# The blocks that hold words, each under a key that is its type, and what those are to a reader.
+_TOLD = {"text": "text", "thinking": "reasoning"}
+
+
+def decode_stream(events: Iterable[object], *, partial: bool = False) -> list[ChatMessage]:
+    """The reply in the events of a streamed message, as `decode_response` gives it.
+
+    A stream that fails or ends early raises `FormatError`, unless `partial` is set.
+    """
+    return EventAssembler().read(events, partial)
+
+
+class EventAssembler(Assembler):
+    """Also takes `messages.stream()`, whose own events only repeat the raw ones among them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._message: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._inputs: dict[int, list[str]] = {}
+
+    def _take(self, event: Json) -> None:
+        index = position(event, "index")
+        match event.get("type"):
+            case "message_start":
+                self._start(child(event, "message"))
+            case "content_block_start":
+                self._start_block(index, child(event, "content_block"))
+            case "content_block_delta":
+                self._add(index, child(event, "delta"))
+            case "content_block_stop" if event.get("incomplete"):
+                # Left out of the response. A fallback block may take its index.
+                self._blocks.pop(index, None)
+                self._inputs.pop(index, None)
+            case "message_delta":
+                # Counts are totals so far, and those that have not changed may be missing.
+                usage = child(self._message, "usage") | without(child(event, "usage"))
+                self._message |= without(child(event, "delta")) | {"usage": usage}
+            case "message_stop":
+                self.ended = True
+            case "error":
+                self.failed = True
+            case kind if kind != "ping" and not self._message:
+                raise FormatError("an Anthropic stream starts with a message_start event")
+
+    def _start(self, message: Json) -> None:
+        if self._message:
+            raise FormatError("a second message_start event: a stream holds one reply")
+        self._message = dict(message)
+        for index, block in enumerate(objects(message.get("content") or [], "message.content")):
+            self._start_block(index, block)
+
+    def _start_block(self, index: int, block: Json) -> None:
+        self._blocks[index] = dict(block)
+        kind = string(block, "type")
+        if kind in _TOLD:
+            self._tell(_TOLD[kind], index, string(block, kind))
+        elif kind == "fallback":
+            self._message["model"] = child(block, "to").get("model") or self._message.get("model")
+
+    def _add(self, index: int, delta: Json) -> None:
+        if (block := self._blocks.get(index)) is None:
+            raise FormatError(f"a delta for block {index}, which has not started")
+        match string(delta, "type").removesuffix("_delta"):
+            case "text" | "thinking" as kind:
+                grow(block, kind, string(delta, kind))
+                self._tell(_TOLD[kind], index, string(delta, kind))
+            case "input_json":
+                self._inputs.setdefault(index, []).append(string(delta, "partial_json"))
+            case "citations":
+                so_far = objects(block.get("citations") or [], "citations")
+                block["citations"] = [*so_far, child(delta, "citation")]
+            case "signature" | "compaction":  # These come whole.
+                block |= without(delta, "type")
+
+    def _content(self) -> list[Json]:
+        inputs = {index: "".join(pieces) for index, pieces in self._inputs.items()}
+        return [
+            block | {"input": _parsed(inputs[index])} if inputs.get(index) else block
+            for index, block in sorted(self._blocks.items())
+        ]
+
+    def _decode(self, content: list[Json]) -> list[ChatMessage]:
+        return decode_response(self._message | {"content": content})
+
+
+def _parsed(text: str) -> Any:
+    """A tool's input. Of one that was cut off, the fields that are whole, as the SDK gives it."""
+    try:
+        return from_json(text.encode(), allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return arguments_object(text)
+
+
+__all__ = ["decode", "decode_response", "decode_stream", "encode"]

@@ -1,0 +1,126 @@
+"""A session, and a page of results.
+
+What a follower of a streaming reply receives.
+
+What search, usage and purge answer with.
+"""
+
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from typing import Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from chatledger.models.messages import Int64, JsonObject, Key, Message, Owner, Text, Value
+
+T = TypeVar("T")
+
+
+class Session(Value):
+    """One conversation. Times are Unix milliseconds, and every write raises `version`.
+
+    `provider` is the History File's numeric provider id. `metadata` is the host's; `extras`
+    holds, under a format's name, what an imported file said beyond the typed fields. A fork names
+    the session and the last message that it was copied from.
+    """
+
+    session_id: Int64 = 0
+    owner: Owner = ""
+    key: Key | None = None
+    title: Text = ""
+    provider: Int64 = 0
+    model: Text = ""
+    metadata: JsonObject = Field(default_factory=dict)
+    extras: JsonObject = Field(default_factory=dict)
+    version: Int64 = 0
+    forked_from_session_id: Int64 = 0
+    forked_from_message_id: Int64 = 0
+    created_at: Int64 = 0
+    updated_at: Int64 = 0
+    deleted_at: Int64 = 0
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A session as a sidebar shows it.
+
+    `text` is the first 200 characters of the latest user's or assistant's message that has text.
+    `messages` counts what `list_messages(include_compacted=True)` gives.
+    """
+
+    session: Session
+    text: str
+    messages: int
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """Some results, and the cursor for the next ones; None after the last."""
+
+    items: list[T]
+    next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a reply has gained. Following again from `cursor` gives what comes after it.
+
+    The last delta says in `end` how the reply ended, and has the `message` as it is stored.
+    """
+
+    message_id: int
+    text: str
+    reasoning: str
+    cursor: str
+    end: Literal["", "complete", "interrupted", "abandoned", "deleted"] = ""
+    message: Message | None = None
+
+
+class SearchHit(Value):
+    """A message that matched, its session, and one line of plain text around the match.
+
+    `aside` says that the message is in a variant, and so off the session's current line.
+    """
+
+    session: Session
+    message: Message
+    snippet: str
+    aside: bool = False
+
+
+class UsageTotal(Value):
+    """Summed counts of the `messages` that have any. Fields not grouped by are None.
+
+    `cost` is that of the `priced` messages, and None if there are none.
+    """
+
+    owner: str | None = None
+    session_id: int | None = None
+    model: str | None = None
+    day: date | None = None
+    messages: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: Decimal | None = None
+    priced: int = 0
+
+    @property
+    def unpriced(self) -> int:
+        """How many of the messages have no cost."""
+        return self.messages - self.priced
+
+
+class PurgeReport(Value):
+    """How many sessions and messages were deleted for good or, in a dry run, would be.
+
+    `referenced` are the sessions that were left whole because a host's foreign key holds them.
+    """
+
+    sessions: int = 0
+    messages: int = 0
+    referenced: list[Session] = Field(default_factory=list)

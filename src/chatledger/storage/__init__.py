@@ -1,1 +1,0 @@
-"""Tables, revisions, and the operations on them, a file per subject."""

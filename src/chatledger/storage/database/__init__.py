@@ -1,1 +1,0 @@
-"""Engines, transactions, retries, errors and dialects. Nothing here knows what a message is."""

@@ -1,1 +1,0 @@
-"""What the repository's methods do, a file for each subject."""

@@ -1,0 +1,394 @@
+"""Appending. The usual case takes the fewest statements; any doubt falls to the careful path.
+
+Giving new messages their positions and ids, and storing them, in the fewest statements.
+
+Fixing a reply's cost as it is stored.
+"""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, cast
+
+from sqlalchemy import BigInteger, Executable, Select, Update, bindparam, func, select, text
+
+from chatledger.db import postgres
+from chatledger.db.keys import Sealer
+from chatledger.db.schema import Columns, forcing_index, search_terms, sessions
+from chatledger.db.schema import messages as table
+from chatledger.db.schema import state as state_table
+from chatledger.db.scope import IS_PLAIN, Scope, Settings, now_ms, now_us, plain_sql
+from chatledger.db.store import Database, Store
+from chatledger.errors import ChatLedgerWarning, ConflictError, LimitError, SchemaError
+from chatledger.models import Message
+from chatledger.models.media import SHORTEST
+from chatledger.models.messages import MAX_INT64, Int64, Key, has_references, trusted
+from chatledger.store.conditions import of_session
+from chatledger.store.media import hold_media, with_media
+from chatledger.store.methods import BaseRepository, Draft, SessionRef, StateValue, operation
+from chatledger.store.rows import BATCH_BYTES, fetch_by_name, inline_bytes, insert, to_columns
+from chatledger.store.sessions import (
+    SessionRow,
+    check_version,
+    is_session,
+    lock_session,
+    record_write,
+)
+from chatledger.store.state import fits_one_statement, put_state, upsert_parameters, upsert_sql
+from chatledger.store.words import index_messages, terms_of
+
+
+class AppendMethods(BaseRepository):
+    @operation
+    def append(
+        self,
+        session: SessionRef,
+        *messages: Draft,
+        state: Mapping[Key, StateValue] | None = None,
+        expected_version: Int64 | None = None,
+    ) -> list[Message]:
+        """Add messages to the end of a session, all or none, and return them as stored.
+
+        A message whose id or key is already stored with the same body is returned, not added, even
+        if `expected_version` is stale by now. With another body it raises `ConflictError`.
+
+        `state` is set, as by `set_state`, in the same transaction, unless every message is a
+        repeat. Past the repository's `max_append_messages` or `max_append_bytes` it raises
+        `LimitError`.
+        """
+        store = self._store
+        drafts = cast("Sequence[Message]", messages)
+        settings = store.database.settings
+        sizes = _sizes_within_limits(settings, drafts)
+        if drafts and _is_usual(settings, drafts, sizes):
+            with suppress(ConflictError):
+                if stored := append_at_once(store, session, drafts, expected_version, state):
+                    return stored
+        return store.write(_carefully, session, drafts, expected_version, state)
+
+
+def _sizes_within_limits(settings: Settings, drafts: Sequence[Message]) -> list[int]:
+    if len(drafts) > settings.max_append_messages:
+        raise _too_large(len(drafts), "messages", settings.max_append_messages)
+    sizes = list(map(inline_bytes, drafts))
+    if sum(sizes) > settings.max_append_bytes:
+        raise _too_large(sum(sizes), "bytes", settings.max_append_bytes)
+    return sizes
+
+
+def _too_large(given: int, unit: str, most: int) -> LimitError:
+    return LimitError(
+        f"this append has {given} {unit}, and the limit is {most};"
+        f" append in several calls, or raise Repository(max_append_{unit}=...)"
+    )
+
+
+def _is_usual(settings: Settings, drafts: Sequence[Message], sizes: list[int]) -> bool:
+    """Whether the drafts go into their rows as they are, in one batch."""
+    return not (
+        sum(sizes) > BATCH_BYTES
+        or (settings.moves_media and max(sizes) >= SHORTEST)
+        or any(draft.compacted_at or has_references(draft) for draft in drafts)
+    )
+
+
+def _carefully(
+    scope: Scope,
+    session: int | str,
+    drafts: Sequence[Message],
+    expected_version: int | None,
+    state: Mapping[str, Any] | None,
+) -> list[Message]:
+    row = lock_session(scope, session)
+    given = [name for draft in drafts for name in (draft.message_id, draft.key) if name]
+    known = fetch_by_name(scope, row.session_id, given, locked=True)
+    results, new = [], []
+    for draft in stamped(scope, drafts, now_ms()):
+        names = [name for name in (draft.message_id, draft.key) if name]
+        twin = next((known[name] for name in names if name in known), None)
+        if twin is None:
+            known.update(dict.fromkeys(names, draft))
+            new.append(draft)
+        elif not _repeats(scope, draft, twin):
+            raise ConflictError(f"message {names[0]!r} is already stored with another body")
+        results.append(twin or draft)
+    if new or (state and not drafts):
+        check_version(row, expected_version)
+        record_write(scope, row, **add_messages(scope, row, new))
+        put_state(scope, row.session_id, state or {})
+    return results
+
+
+def _repeats(scope: Scope, draft: Message, twin: Message) -> bool:
+    # Media is the same whether it is given by its id or whole.
+    hold_media(scope, draft, {})
+    draft, twin = with_media(scope, [draft, twin], locked=True)
+    return (
+        draft.message_id in (0, twin.message_id)
+        and draft.key in (None, twin.key)
+        and _body(draft) == _body(twin)
+    )
+
+
+def _body(message: Message) -> tuple[object, ...]:
+    # Release 0.1.0 stored none of these, and a price may change between two attempts.
+    bare = message.model_copy(update={"finish_reason": "", "cache_write_tokens": 0, "cost": None})
+    return bare.to_model(), message.metadata
+
+
+_ENTRY = "terms", "owner", "session_id", "message_id", "created_at"
+_HIGHEST_ID = select(func.max(table.c.message_id)).where(
+    of_session(bindparam("session")),
+    table.c.message_id.between(bindparam("low"), bindparam("high")),
+)
+
+
+class _Start(NamedTuple):
+    """A session's counters just before the messages were added."""
+
+    session_id: int
+    last_position: int
+    last_id: int
+
+
+def append_at_once(
+    store: Store,
+    session: int | str,
+    drafts: Sequence[Message],
+    expected_version: int | None,
+    state: Mapping[str, Any] | None,
+) -> list[Message] | None:
+    """Append without looking first. None if the session or its version is not as expected."""
+    _stamp(drafts, store.owner, now_ms(), store.database.settings)
+    sealer = Sealer(store.database.settings.keyring, store.owner)
+    given, start = (session, drafts, to_columns(sealer, drafts), expected_version), None
+    if fits_one_statement(store.database.dialect, state or {}):
+        indexes = store.database.has_search_index
+        try:
+            start = store.write_statement(lambda s: _in_one_statement(s, *given, state, indexes))
+        except SchemaError:  # The index may be gone, as after a rollback. If not, it comes again.
+            store.database.has_search_index = False
+    start = start or store.write(_in_two_steps, *given, state, store.database)
+    # Only now: after a rollback, the drafts must have no ids but the caller's.
+    return _numbered(drafts, *start) if start else None
+
+
+@lru_cache(256)
+def _append_statement(
+    sessions_table: str,
+    messages_table: str,
+    search_table: str,
+    column: str,
+    names: Sequence[str],
+    more: str,
+    guard: str,
+) -> Executable:
+    """Take a session's next positions and ids and insert the rows, in one round trip.
+
+    Without a `search_table`, it passes over a session that is indexed.
+    """
+    numbers = {
+        "session_id": "counters.session_id",
+        "message_id": "COALESCE(NULLIF({}, 0), counters.last_message_id + number)",
+    }
+    position = "counters.last_position + number"
+    insert = postgres.insert_from_json(
+        table, messages_table, names, "counters,", "rows", position=position, **numbers
+    )
+    if search_table:
+        entries = postgres.insert_from_json(
+            search_terms, search_table, _ENTRY, "counters,", "entries", **numbers
+        )
+        more += f", entries AS ({entries} WHERE counters.indexed AND fields ->> 0 <> '')"
+    else:
+        guard += " AND CAST(indexed AS INTEGER) = 0"
+    count = "CAST(:count AS BIGINT)"
+    return text(f"""WITH counters AS (
+        UPDATE {sessions_table} SET version = version + 1, updated_at = :now, activity = :now_us,
+            last_position = last_position + {count}, last_message_id = last_message_id + {count}
+        WHERE owner = CAST(:of_owner AS VARCHAR) AND {column} = :session
+            AND deleted_at + 0 = 0
+            AND version = COALESCE(CAST(:expected AS BIGINT), version) {guard}
+        RETURNING session_id, indexed, last_position - {count} AS last_position,
+            last_message_id - {count} AS last_message_id
+    ), inserted AS ({insert}){more}
+    SELECT session_id, last_position, last_message_id FROM counters""").columns(
+        *sessions.c["session_id", "last_position", "last_message_id"]
+    )
+
+
+def _in_one_statement(
+    scope: Scope,
+    session: int | str,
+    drafts: Sequence[Message],
+    columns: Columns,
+    expected_version: int | None,
+    state: Mapping[str, Any] | None,
+    indexes: bool,
+) -> _Start | None:
+    state = state or {}
+    kept = state and upsert_sql(scope.quoted(state_table.name), len(state), "counters")
+    statement = _append_statement(
+        scope.quoted(sessions.name),
+        scope.quoted(table.name),
+        scope.quoted(search_terms.name) if indexes else "",
+        "key" if isinstance(session, str) else "session_id",
+        tuple(columns),
+        f", kept AS ({kept})" if state else "",
+        plain_sql(scope),
+    )
+    reservation = _reservation(session, drafts, expected_version) | upsert_parameters(scope, state)
+    if indexes:
+        entries = {name: columns[name] for name in _ENTRY[1:]}
+        terms = [terms_of(scope, draft) for draft in drafts]
+        reservation["entries"] = postgres.as_json({"terms": terms, **entries})
+    counters = scope.execute(statement, rows=postgres.as_json(columns), **reservation).first()
+    return _Start(*counters) if counters else None
+
+
+def _in_two_steps(
+    scope: Scope,
+    session: int | str,
+    drafts: Sequence[Message],
+    columns: Columns,
+    expected_version: int | None,
+    state: Mapping[str, Any] | None,
+    database: Database,
+) -> _Start | None:
+    count, returns = len(drafts), scope.connection.dialect.update_returning
+    reserve, read_back = _reserve(isinstance(session, str), returns, not scope.settings.keyring)
+    reservation = _reservation(session, drafts, expected_version)
+    if returns:
+        found = scope.execute(reserve, **reservation).all()
+    else:
+        reserved = scope.execute(reserve, **reservation).rowcount
+        found = scope.execute(read_back, session=session).all() if reserved else []
+    if not found:
+        return None
+    [(session_id, last_position, last_id, indexed)] = found
+    start = _Start(session_id, last_position - count, last_id - count)
+    ids = enumerate(columns["message_id"], start.last_id + 1)
+    numbers: Columns = {
+        "session_id": [session_id] * count,
+        "position": range(start.last_position + 1, last_position + 1),
+        "message_id": [given or assigned for assigned, given in ids],
+    }
+    scope.dialect.insert(scope, table, columns | numbers)
+    if state:
+        put_state(scope, session_id, state)
+    if indexed:
+        database.has_search_index = True
+        index_messages(scope, _numbered(stamped(scope, drafts, 0), *start))
+    return start
+
+
+def _reservation(
+    session: int | str, drafts: Sequence[Message], expected_version: int | None
+) -> dict[str, Any]:
+    now = now_us()
+    return {
+        "session": session,
+        "count": len(drafts),
+        "expected": expected_version,
+        "now": now // 1000,
+        "now_us": now,
+    }
+
+
+@cache
+def _reserve(by_key: bool, returns: bool, is_plain: bool) -> tuple[Update, Select[Any]]:
+    c, count = sessions.c, bindparam("count", type_=BigInteger)
+    counters = c.session_id, c.last_position, c.last_message_id, c.indexed
+    expected = func.coalesce(bindparam("expected", type_=BigInteger), c.version)
+    statement = sessions.update().where(
+        is_session(by_key), c.version == expected, *[IS_PLAIN] * is_plain
+    )
+    if by_key:  # MariaDB would rather walk a small owner's sessions, and wait for each one's lock.
+        statement = forcing_index(statement, sessions, "sessions_key")
+    statement = statement.values(
+        version=c.version + 1,
+        updated_at=bindparam("now"),
+        activity=bindparam("now_us"),
+        last_position=c.last_position + count,
+        last_message_id=c.last_message_id + count,
+    )
+    read_back = select(*counters).where(is_session(by_key))
+    return statement.returning(*counters) if returns else statement, read_back
+
+
+def add_messages(scope: Scope, row: SessionRow, new: Sequence[Message]) -> dict[str, Any]:
+    """Number `stamped` messages and store them at the end of a locked session.
+
+    Returns the session's counters, for `touch`.
+    """
+    last_id = free_ids(scope, row, new)
+    # Compactions that come with imported messages must be later than the session's own.
+    if archived := [message for message in new if message.compacted_at]:
+        delay = max(0, row.compacted_at + 1 - min(message.compacted_at for message in archived))
+        for message in archived:
+            message.__dict__["compacted_at"] = min(message.compacted_at + delay, MAX_INT64)
+    _numbered(new, row.session_id, row.last_position, last_id)
+    insert(scope, row, new)
+    return {
+        "last_position": row.last_position + len(new),
+        "last_message_id": last_id + len(new),
+        "compacted_at": max([row.compacted_at, *(message.compacted_at for message in new)]),
+    }
+
+
+def free_ids(scope: Scope, row: SessionRow, new: Sequence[Message]) -> int:
+    """An id after which the next `len(new)` are unused: a caller may have chosen some of ours."""
+    given = {message.message_id for message in new}
+    last_id: int = row.last_message_id
+    while True:
+        ids = range(last_id + 1, last_id + 1 + len(new))
+        used = scope.execute(_HIGHEST_ID, session=row.session_id, low=ids.start, high=ids.stop - 1)
+        taken = max(used.scalar() or 0, *given.intersection(ids), 0)
+        if not taken:
+            return last_id
+        last_id = taken
+
+
+def stamped(scope: Scope, drafts: Sequence[Message], now: int) -> list[Message]:
+    """Copies with owner and times: after a rollback, the drafts must be as the caller gave them."""
+    return _stamp(
+        [trusted(Message, draft.__dict__.copy()) for draft in drafts],
+        scope.owner,
+        now,
+        scope.settings,
+    )
+
+
+def _stamp(drafts: Sequence[Message], owner: str, now: int, settings: Settings) -> list[Message]:
+    for draft in drafts:
+        fields = draft.__dict__
+        fields["owner"] = owner
+        fields["created_at"] = created_at = fields["created_at"] or now
+        fields["updated_at"] = fields["updated_at"] or created_at
+    add_costs(settings, drafts)
+    return list(drafts)
+
+
+def _numbered(
+    stored: Sequence[Message], session_id: int, last_position: int, last_id: int
+) -> list[Message]:
+    for number, message in enumerate(stored, 1):
+        fields = message.__dict__
+        fields["session_id"] = session_id
+        fields["position"] = last_position + number
+        fields["message_id"] = fields["message_id"] or last_id + number
+    return list(stored)
+
+
+def add_costs(settings: Settings, drafts: Iterable[Message]) -> None:
+    """Price the drafts that have tokens and no cost. A failure must not lose a paid reply."""
+    if not settings.price:
+        return
+    for draft in drafts:
+        if draft.total_tokens and draft.cost is None and not draft.inherited:
+            try:
+                draft.cost = settings.price(draft.model_copy())
+            except Exception as error:
+                problem = f"`price` failed ({type(error).__name__}); the reply is stored unpriced"
+                warnings.warn(problem, ChatLedgerWarning, stacklevel=1)

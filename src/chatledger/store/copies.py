@@ -1,0 +1,187 @@
+"""Going back to an earlier message, in place or in a copy.
+
+Either way the session is as it was before the compaction that archived that message.
+
+Giving a session to another owner. Citus cannot change a row's owner, so it is copied.
+
+Carrying a session's rows elsewhere, for a fork, a move or a backup.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from chatledger.db.schema import asides
+from chatledger.db.scope import Scope
+from chatledger.errors import ConflictError
+from chatledger.models import Session
+from chatledger.models.messages import Int64, JsonObject, Key, Owner, Text, has_references
+from chatledger.store.conditions import ON_LINE, VISIBLE, Condition, after, of_session
+from chatledger.store.media import with_media
+from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, writes
+from chatledger.store.retention import is_referred_to, remove_session
+from chatledger.store.rows import (
+    Placed,
+    batches,
+    insert,
+    line_outline,
+    media_bytes,
+    outlines,
+    pages,
+    place_of,
+)
+from chatledger.store.sessions import (
+    SessionRow,
+    check_version,
+    insert_session,
+    lock_session,
+    record_write,
+    to_session,
+)
+from chatledger.store.state import put_state, read_state
+from chatledger.store.variants import _reopen, entries
+
+
+class CopyMethods(BaseRepository):
+    @writes
+    def fork_session(
+        self,
+        session: SessionRef,
+        *,
+        at: Id | None = None,
+        key: Key | None = None,
+        title: Text | None = None,
+        metadata: JsonObject | None = None,
+    ) -> Session:
+        """An independent copy of a session, up to and with the message `at`, or whole.
+
+        Archived messages are copied; deleted ones, variants and state are not. The copies get new
+        ids, and their tokens do not count again in `usage`.
+        """
+        scope = self._scope
+        source = lock_session(scope, session)
+        copied = [of_session(source.session_id), ON_LINE, VISIBLE]
+        if end := at and line_outline(scope, source.session_id, at):
+            copied.append(~after(place_of(end)))
+        last = outlines(scope, *copied, last=1)
+        fork = insert_session(
+            scope,
+            Session(
+                key=key,
+                title=source.title if title is None else title,
+                provider=source.provider,
+                model=source.model,
+                metadata=source.metadata if metadata is None else metadata,
+                extras=source.extras,
+                forked_from_session_id=source.session_id,
+                forked_from_message_id=last[0].message_id if last else 0,
+            ),
+            last_position=source.last_position,
+            compacted_at=source.compacted_at,
+            edited_through=source.edited_through,
+        )
+        last_id = fork.last_message_id + copy_messages(scope, scope, fork, *copied, as_fork=True)
+        stamp = _reopen(scope, fork, end) if end else fork.compacted_at
+        return to_session(record_write(scope, fork, last_message_id=last_id, compacted_at=stamp))
+
+    @operation
+    def move_session(
+        self,
+        session: SessionRef,
+        *,
+        from_owner: Owner,
+        to_owner: Owner,
+        key: Key | None = None,
+        expected_version: Int64 | None = None,
+    ) -> Session:
+        """Give a session to another owner, whole and with the same ids, in one transaction.
+
+        It keeps its key unless `key` gives another; one that `to_owner` has raises `ConflictError`.
+        A reply that is still streaming arrives as "interrupted". An owner's view refuses this call.
+        """
+        self._store.refuse_if_owner_view()
+
+        def move(source: Scope) -> Session:
+            row = lock_session(source, session, include_deleted=True)
+            check_version(row, expected_version)
+            if to_owner == from_owner:
+                return to_session(
+                    record_write(source, row, quiet=True, key=key) if key else row._mapping
+                )
+            target, session_id = replace(source, owner=to_owner), row.session_id
+            if is_referred_to(
+                source, session_id
+            ):  # The original goes, and a cascade would follow it.
+                raise ConflictError("a row of another table refers to the session; remove it first")
+            moved = insert_session(target, to_session({**row._mapping, "key": key or row.key}))
+            copy_messages(source, target, moved, of_session(session_id))
+            put_asides(target, session_id, read_asides(source, session_id, locked=True))
+            for values in state_pages(source, session_id):
+                put_state(target, session_id, values)
+            remove_session(source, session_id)
+            return to_session(
+                record_write(target, moved, **{name: row._mapping[name] for name in _KEPT})
+            )
+
+        return replace(self._store, owner=from_owner).write(move)
+
+
+_KEPT = (
+    "updated_at",
+    "activity",
+    "last_position",
+    "last_message_id",
+    "compacted_at",
+    "edited_through",
+)
+
+
+_STATE_PAGE_SIZE = 50
+_ASIDE_FIELDS = [name for name in asides.c.keys() if name not in ("owner", "session_id")]  # noqa: SIM118
+
+
+def read_asides(scope: Scope, session_id: int, *, locked: bool) -> list[dict[str, int]]:
+    found = sorted(entries(scope, session_id, locked=locked), key=lambda entry: entry.line)
+    return [{name: entry._mapping[name] for name in _ASIDE_FIELDS} for entry in found]
+
+
+def put_asides(scope: Scope, session_id: int, found: Sequence[Mapping[str, int]]) -> None:
+    if rows := [{**entry, "owner": scope.owner, "session_id": session_id} for entry in found]:
+        scope.connection.execute(
+            scope.dialect.upsert(asides), rows, execution_options=scope.options
+        )
+
+
+def state_pages(scope: Scope, session_id: int) -> Iterator[dict[str, Any]]:
+    before = None
+    while page := read_state(scope, session_id, before=before, last=_STATE_PAGE_SIZE, always=True):
+        yield page
+        before = next(iter(page))
+
+
+def copy_messages(
+    source: Scope, target: Scope, row: SessionRow, *which: Condition, as_fork: bool = False
+) -> int:
+    """Copy messages into the locked session `row`, and return how many. A fork's get new ids."""
+    count = 0
+    for page in pages(source, *which, locked=True, load_media=False):
+        for message, _ in page:
+            count += 1
+            vars(message).update(owner=target.owner, session_id=row.session_id)
+            if as_fork:
+                vars(message).update(message_id=row.last_message_id + count, inherited=True)
+            if message.status == "streaming":  # Its writer knows only the original.
+                message.status = "interrupted"
+        if as_fork or not any(has_references(message) for message, _ in page):
+            insert(target, row, *zip(*page, strict=True))
+        else:
+            _insert_with_media(source, target, row, page)
+    return count
+
+
+def _insert_with_media(source: Scope, target: Scope, row: SessionRow, page: list[Placed]) -> None:
+    """Another owner needs its own bytes. They stay out of the rows, even without `media=`."""
+    target = replace(target, settings=replace(target.settings, moves_media=True))
+    for batch in batches(page, lambda placed: media_bytes(placed[0])):
+        hollow, tiebreaks = zip(*batch, strict=True)
+        insert(target, row, with_media(source, hollow, locked=True), tiebreaks)

@@ -1,0 +1,212 @@
+"""Named values beside the messages. A stored value starts with a byte that says its kind.
+
+State that an application or a framework keeps with a session, or with an owner.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from sqlalchemy import BigInteger, Executable, Insert, Select, bindparam, func, select, text
+
+from chatledger.db.keys import required
+from chatledger.db.schema import sessions, state
+from chatledger.db.scope import Dialect, Scope, in_session, plain_sql, refuse_without_keys
+from chatledger.models.messages import MAX_INT64, Int64, Key, Owner
+from chatledger.store.conditions import PAGE_SIZE, live_session_id, starts_with
+from chatledger.store.methods import BaseRepository, SessionRef, StateValue, operation, reads
+from chatledger.store.sessions import check_version, find_session, lock_session
+
+OF_OWNER = 0  # The session id under which an owner's own state is kept.
+_BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
+_IN_ONE_STATEMENT = 16
+_AT_ONCE = 1000  # Names in one statement. Drivers limit the number of parameters.
+
+
+def encode_value(scope: Scope, value: Any) -> bytes:
+    plain = _BYTES + value if isinstance(value, bytes) else _JSON + to_json(value)
+    keyring = scope.settings.keyring
+    return SEALED_VALUE + keyring.seal(scope.owner, "state", plain) if keyring else plain
+
+
+def decode_value(scope: Scope, stored: bytes) -> Any:
+    if not stored.startswith((_BYTES, _JSON)):
+        stored = required(scope.settings.keyring).open(scope.owner, "state", stored[1:])
+    return stored[1:] if stored.startswith(_BYTES) else from_json(stored[1:])
+
+
+@cache
+def _upsert(dialect: Dialect, replace: bool) -> Insert:
+    return dialect.upsert(state, *["value"] * replace)
+
+
+def put_state(
+    scope: Scope, session_id: int, values: Mapping[str, Any], replace: bool = True
+) -> None:
+    if session_id == OF_OWNER and not scope.settings.keyring:  # No session's lock has checked it.
+        refuse_without_keys(scope)
+    for gone in _batches([name for name, value in values.items() if value is None and replace]):
+        scope.execute(state.delete().where(in_session(state, session_id), state.c.name.in_(gone)))
+    # In one order, so that two writers of an owner's state cannot deadlock.
+    rows = [
+        {
+            "owner": scope.owner,
+            "session_id": session_id,
+            "name": name,
+            "value": encode_value(scope, value),
+        }
+        for name, value in sorted(values.items())
+        if value is not None
+    ]
+    if rows:
+        scope.dialect.check_size(scope, {"value": [row["value"] for row in rows]})
+        statement = _upsert(scope.dialect, replace)
+        scope.connection.execute(statement, rows, execution_options=scope.options)
+
+
+def fits_one_statement(dialect: Dialect, values: Mapping[str, Any]) -> bool:
+    """Whether `upsert_sql` can store these. One round trip takes half the time of a transaction."""
+    few = len(values) <= _IN_ONE_STATEMENT and all(value is not None for value in values.values())
+    return dialect.appends_in_one_statement and few
+
+
+def upsert_sql(table: str, count: int, source: str) -> str:
+    """PostgreSQL that stores `upsert_parameters` with the session that the query `source` gives."""
+    rows = (f"(CAST(:name_{n} AS VARCHAR), CAST(:value_{n} AS BYTEA))" for n in range(count))
+    return f"""INSERT INTO {table} (owner, session_id, name, value)
+        SELECT CAST(:of_owner AS VARCHAR), {source}.session_id, given.name, given.value
+        FROM {source}, (VALUES {", ".join(rows)}) AS given (name, value)
+        ON CONFLICT (owner, session_id, name) DO UPDATE SET value = excluded.value"""
+
+
+def upsert_parameters(scope: Scope, values: Mapping[str, Any]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for number, (name, value) in enumerate(values.items()):
+        parameters |= {f"name_{number}": name, f"value_{number}": encode_value(scope, value)}
+    return parameters
+
+
+def put_in_one_statement(
+    scope: Scope, session: int | str, values: Mapping[str, Any], expected_version: int | None
+) -> bool:
+    """False, with nothing stored, if the session or its version is not as expected."""
+    tables = scope.quoted(sessions.name), scope.quoted(state.name)
+    statement = _locking_upsert(*tables, isinstance(session, str), len(values), plain_sql(scope))
+    given = upsert_parameters(scope, values)
+    return (
+        scope.execute(statement, session=session, expected=expected_version, **given).rowcount > 0
+    )
+
+
+@lru_cache(256)
+def _locking_upsert(
+    sessions_table: str, table: str, by_key: bool, count: int, guard: str
+) -> Executable:
+    return text(f"""WITH locked AS (
+        SELECT session_id FROM {sessions_table}
+        WHERE owner = CAST(:of_owner AS VARCHAR) AND {"key" if by_key else "session_id"} = :session
+            AND deleted_at + 0 = 0 AND version = COALESCE(CAST(:expected AS BIGINT), version)
+            {guard}
+        FOR NO KEY UPDATE
+    ) {upsert_sql(table, count, "locked")}""")
+
+
+def read_state(
+    scope: Scope,
+    session: int | str,
+    names: Sequence[str] = (),
+    prefix: str | None = None,
+    before: str | None = None,
+    last: int | None = None,
+    version: int | None = None,
+    *,
+    always: bool = False,
+) -> dict[str, Any]:
+    """Of `OF_OWNER` or a session. Unless `always`, one deleted or at another `version` has none."""
+    by_key = None if always or session == OF_OWNER else isinstance(session, str)
+    query = _reading(by_key, bool(names), prefix, before is not None)
+    size = MAX_INT64 if last is None else last
+    given = {"session": session, "before": before, "size": size, "expected": version}
+    rows: list[Any] = []
+    for batch in _batches(sorted(set(names), reverse=True)) or [[]]:
+        rows += scope.execute(query, names=batch, **given).all()
+    return {name: decode_value(scope, value) for name, value in reversed(rows[:size])}
+
+
+@lru_cache(256)
+def _reading(by_key: bool | None, named: bool, prefix: str | None, bounded: bool) -> Select[Any]:
+    name = state.c.name
+    session_id: Any = bindparam("session", type_=BigInteger)
+    if by_key is not None:
+        expected = func.coalesce(bindparam("expected", type_=BigInteger), sessions.c.version)
+        session_id = live_session_id(by_key).where(sessions.c.version == expected)
+    query = select(name, state.c.value).where(in_session(state, session_id))
+    if named:
+        query = query.where(name.in_(bindparam("names")))
+    if prefix:
+        query = query.where(starts_with(name, prefix))
+    if bounded:
+        query = query.where(name < bindparam("before"))
+    return query.order_by(name.desc()).limit(PAGE_SIZE)
+
+
+def _batches(names: list[str]) -> list[list[str]]:
+    return [names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE)]
+
+
+class StateMethods(BaseRepository):
+    @operation
+    def set_state(
+        self,
+        session: SessionRef | None,
+        values: Mapping[Key, StateValue],
+        *,
+        replace: bool = True,
+        expected_version: Int64 | None = None,
+    ) -> None:
+        """Keep named values with a session or, if `session` is None, with the owner.
+
+        A value is JSON or bytes, and None deletes it. Without `replace`, a name that has a value
+        keeps it. The session's version and its place in the listing stay as they are.
+        """
+        store = self._store
+        if session and values and replace and fits_one_statement(store.database.dialect, values):
+            given = session, values, expected_version
+            if store.write_statement(lambda scope: put_in_one_statement(scope, *given)):
+                return
+        store.write(_locking_first, session, values, replace, expected_version)
+
+    @reads
+    def get_state(
+        self,
+        session: SessionRef | None,
+        *names: Key,
+        prefix: Owner | None = None,
+        before: Owner | None = None,
+        last: Int64 | None = None,
+        expected_version: Int64 | None = None,
+    ) -> dict[str, Any]:
+        """The values that `set_state` kept, in the order of their names: all, or those of `names`.
+
+        `prefix` keeps the names that start with it, `before` those that sort ahead of it, and
+        `last` the highest so many. `expected_version` lets a caller that remembers messages learn,
+        by a `ConflictError`, that they have changed.
+        """
+        found = read_state(
+            self._scope, session or OF_OWNER, names, prefix, before, last, expected_version
+        )
+        if session and not found:
+            check_version(find_session(self._scope, session), expected_version)
+        return found
+
+
+def _locking_first(
+    scope: Scope,
+    session: int | str | None,
+    values: Mapping[str, Any],
+    replace: bool,
+    expected_version: int | None,
+) -> None:
+    row = lock_session(scope, session, expected_version) if session else None
+    put_state(scope, row.session_id if row else OF_OWNER, values, replace)

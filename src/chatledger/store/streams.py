@@ -1,0 +1,761 @@
+"""A reply that is saved while it streams in, and stopping one.
+
+Saving a reply as it arrives: its deltas in batches, and at the end the whole message.
+
+Following a reply from any process, by asking the database for what is new.
+
+The text of a reply that is still streaming, kept as numbered batches so that none is rewritten.
+
+A message's text is either in its row or in its batches. While it has batches, the row's body is
+blank. Whatever writes the body deletes them in the same transaction, and no more are added.
+
+The formats whose streams can be gathered, by name.
+
+A streaming reply, awaited.
+"""
+
+import threading
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from copy import deepcopy
+from itertools import count
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, TypeAdapter
+from sqlalchemy import and_, bindparam, case, false, literal_column, select
+
+from chatledger.db.schema import deltas, messages, sessions
+from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us, owned
+from chatledger.db.store import Store, Turn, repeating, sleep
+from chatledger.db.threads import awaited, exit_stack, interruptible, uninterrupted
+from chatledger.errors import (
+    ChatLedgerError,
+    CommitUnknownError,
+    FormatError,
+    InvalidInputError,
+    TransientError,
+)
+from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
+from chatledger.formats.shared.assembling import Assembler, Deltas, sequel_key
+from chatledger.formats.shared.edits import edited_fields
+from chatledger.models import ChatMessage, Delta, Message, Status, Usage
+from chatledger.models.messages import (
+    MAX_INT64,
+    STOPPED,
+    TOKEN_COUNTS,
+    Int64,
+    JsonObject,
+    Key,
+    Text,
+    checked,
+    has_usage,
+)
+from chatledger.store.appending import add_costs, add_messages, stamped
+from chatledger.store.conditions import in_live_session, is_message, read_cursor, write_cursor
+from chatledger.store.messages import read_message
+from chatledger.store.methods import BaseRepository, Id, SessionRef, awaited_as, operation
+from chatledger.store.rows import (
+    BODY,
+    MESSAGE_ID,
+    SESSION_ID,
+    by_id,
+    fetch,
+    fetch_by_name,
+    from_stored_text,
+    locked_message,
+    no_such_message,
+    rewrite,
+    set_columns,
+    to_stored_text,
+)
+from chatledger.store.sessions import lock_session, record_write
+
+StreamFormat = Literal["anthropic", "gemini", "openai_chat", "openai_responses"]
+ASSEMBLERS: dict[StreamFormat, Callable[[], Assembler]] = {
+    "anthropic": anthropic.EventAssembler,
+    "gemini": gemini.ChunkAssembler,
+    "openai_chat": openai_chat.ChunkAssembler,
+    "openai_responses": openai_responses.EventAssembler,
+}
+_Seconds = Annotated[float, Field(gt=0, le=10**9)]
+
+# A writer holds unsaved text only within one interval of a save. This allows twice the default.
+STOP_SECONDS = 1.0
+
+_METADATA = TypeAdapter[dict[str, Any]](JsonObject)
+
+
+class Reply:
+    """What the sync and the async stream have in common."""
+
+    def __init__(self, writer: "Writer", metadata: dict[str, Any]) -> None:
+        self._writer, self._metadata = writer, metadata
+
+    @property
+    def message(self) -> Message:
+        """The row as last saved."""
+        return self._writer.message
+
+    @property
+    def messages(self) -> list[Message]:
+        """`message` and, where a finished response decodes to several messages, the others."""
+        return [self._writer.message, *self._writer.sequel]
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop_message` has ended the reply."""
+        return self._writer.stopped
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The host's own data. Changes to it are saved when the block ends."""
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, Any]) -> None:
+        given = checked(_METADATA, metadata, "metadata")
+        self._metadata.clear()
+        self._metadata.update(given)
+
+    @property
+    def usage(self) -> Usage | None:
+        """Set this when the provider reports it. `feed` finds it in the events."""
+        return self._writer.usage or self._writer.heading().usage
+
+    @usage.setter
+    def usage(self, usage: Usage | None) -> None:
+        if not isinstance(usage, Usage | None):
+            raise InvalidInputError(f"usage: expected a Usage, not {type(usage).__name__}")
+        self._writer.usage = usage
+
+    @property
+    def final(self) -> ChatMessage | None:
+        """Set this to the provider's finished message, to store that instead of the deltas."""
+        return self._writer.final
+
+    @final.setter
+    def final(self, final: ChatMessage | None) -> None:
+        if final is not None and not (isinstance(final, ChatMessage) and final.role == "assistant"):
+            raise InvalidInputError("final: expected one ChatMessage, with the role assistant")
+        self._writer.final = final and checked(TypeAdapter(ChatMessage), final, "final")
+
+    def _add(self, add: Callable[..., None], *delta: Any) -> None:
+        if self._writer.assembler:
+            raise InvalidInputError("a stream with a `format` takes events, through `feed`")
+        self._writer.add(lambda: add(*delta))
+
+
+class MessageStream(Reply):
+    """Collects a reply's deltas."""
+
+    def feed(self, event: object) -> None:
+        """Add one event of the provider's stream: its SDK's object, or the same as a dict."""
+        assembler, fresh = self._writer.assembler, self._writer.fresh
+        if not assembler:
+            raise InvalidInputError("`feed` needs the provider's name: stream_message(…, format=…)")
+
+        def add() -> None:
+            added = assembler.feed(event)
+            fresh.add_reasoning(added.reasoning)
+            fresh.add_text(added.text)
+
+        self._writer.add(add)
+
+    def add_text(self, delta: str | None) -> None:
+        """Add visible text."""
+        self._add(self._writer.fresh.add_text, delta)
+
+    def add_reasoning(self, delta: str | None) -> None:
+        """Add reasoning."""
+        self._add(self._writer.fresh.add_reasoning, delta)
+
+    def add_tool_call(
+        self,
+        index: int = 0,
+        *,
+        id: str | None = None,
+        name: str | None = None,
+        arguments: str | None = None,
+    ) -> None:
+        """Add to the arguments of the call at `index`. Give its `id` and `name` once, or always."""
+        self._add(self._writer.fresh.add_tool_call, index, id, name, arguments)
+
+
+class AsyncMessageStream(Reply):
+    """A `MessageStream` whose deltas are awaited."""
+
+    feed = awaited(MessageStream.feed)
+    add_text = awaited(MessageStream.add_text)
+    add_reasoning = awaited(MessageStream.add_reasoning)
+    add_tool_call = awaited(MessageStream.add_tool_call)
+
+
+@asynccontextmanager
+async def _awaited_block(
+    call: Callable[[], AbstractContextManager[MessageStream]],
+) -> AsyncIterator[AsyncMessageStream]:
+    manager, opened = call(), []
+    async with exit_stack() as stack:
+        # Cancelled halfway, it could store a row that nobody would ever mark as interrupted.
+        await uninterrupted(lambda: opened.append(stack.enter_context(manager)))
+        yield AsyncMessageStream(opened[0]._writer, opened[0].metadata)
+
+
+async def _awaited_deltas(call: Callable[[], Iterator[Delta]]) -> AsyncIterator[Delta]:
+    deltas = call()
+    while delta := await interruptible(lambda: next(deltas, None)):
+        yield delta
+
+
+class StreamMethods(BaseRepository):
+    @awaited_as(_awaited_block)
+    @contextmanager
+    def stream_message(
+        self,
+        session: SessionRef,
+        *,
+        format: StreamFormat | None = None,
+        model: Text = "",
+        name: Text = "",
+        key: Key | None = None,
+        metadata: JsonObject | None = None,
+        expected_version: Int64 | None = None,
+        save_interval: Annotated[float, Field(ge=0)] = 0.5,
+    ) -> Iterator[MessageStream]:
+        """Append an assistant message, and fill it during a `with` block.
+
+        Its status is "complete" after a clean exit. It is "interrupted" after an exception, a
+        cancellation, `stop_message`, or a provider's stream that failed or ended early. A killed
+        process leaves "streaming".
+
+        Args:
+            session: The session's id or key.
+            format: The provider whose events `feed` will take. Without it, use `add_text` and the
+                like.
+            model: The model's name, until the provider reports one.
+            name: The speaker's name.
+            key: A name for the message. One that is in use raises `ConflictError`.
+            metadata: The host's own data, which the block can change.
+            expected_version: Raise `ConflictError` unless the session is at this version.
+            save_interval: Others see a delta within this many seconds.
+        """
+        store = self._store
+        draft = Message(
+            role="assistant",
+            status="streaming",
+            model=model,
+            name=name,
+            key=key,
+            metadata=metadata or {},
+        )
+
+        def start(scope: Scope) -> Message:
+            row = lock_session(scope, session, expected_version)
+            new = stamped(scope, [draft], now_ms())
+            record_write(scope, row, **add_messages(scope, row, new))
+            return new[0]
+
+        writer = Writer(store, store.write(start), save_interval, format and ASSEMBLERS[format]())
+        reply = MessageStream(writer, deepcopy(draft.metadata))
+        try:
+            try:
+                with repeating(store, writer.tick):
+                    yield reply
+            except* Stopped:  # A task group in the block wraps it.
+                if not writer.stopped:  # It is that of an outer block's reply.
+                    raise
+        except BaseException as error:
+            try:
+                _finish(writer, "interrupted", reply.metadata)
+            except ChatLedgerError as unsaved:
+                error.add_note(f"chatledger could not save the interrupted reply: {unsaved}")
+            raise
+        _finish(writer, "complete", reply.metadata)
+
+    @operation
+    def stop_message(
+        self, session: SessionRef, message_id: Id, *, expected_version: Int64 | None = None
+    ) -> Message:
+        """End a streaming reply from any process, and return it: "interrupted", with its text.
+
+        The writer's block ends at a later delta, without an error. This call waits up to a second
+        for the text that the writer has not yet saved. A reply that has already ended is left as it
+        is.
+
+        Args:
+            session: The session's id or key.
+            message_id: The reply.
+            expected_version: Raise `ConflictError` unless the session is at this version.
+        """
+        store = self._store
+        message = store.write(_stop, session, message_id, expected_version, not store.joined)
+        if message.status != "streaming":
+            return message
+        deadline = time.monotonic() + min(_patience(message), STOP_SECONDS)
+        while time.monotonic() < deadline:
+            sleep(store, 0.05)
+            progress = store.read(read_progress, message, MAX_INT64)
+            if not progress or progress.status != "streaming":
+                break
+        return store.write(_stop, message.session_id, message_id, None, False)
+
+    @awaited_as(_awaited_deltas)
+    def follow_message(
+        self,
+        session: SessionRef,
+        message_id: Id,
+        *,
+        cursor: str | None = None,
+        poll_interval: _Seconds = 0.1,
+        abandoned_after: _Seconds = 30,
+    ) -> Iterator[Delta]:
+        """Yield a reply's text and reasoning as they are saved. The last delta has an `end`.
+
+        The first delta comes at once, with all that there is so far. No connection is held between
+        polls. A reply that has ended gives one delta.
+
+        Args:
+            session: The session's id or key.
+            message_id: The reply.
+            cursor: That of the last delta received, to go on after it.
+            poll_interval: Seconds between looks at the database.
+            abandoned_after: Seconds without a sign of life, after which the writer counts as dead.
+                Keep it well above five, the time between a writer's signs of life.
+        """
+        store = self._store
+        database = store.database
+        marks = read_cursor(cursor, 4) if cursor else (0, 0, 0, 0)
+        follower = _Follower(session, message_id, abandoned_after)
+        for poll in count():
+            with Turn(database.reader, _AT_ONCE, database.is_async, key=database):
+                end = store.read(follower.look)
+            text, text_mark = _rest(follower.text, *marks[:2])
+            reasoning, reasoning_mark = _rest(follower.reasoning, *marks[2:])
+            marks = *text_mark, *reasoning_mark
+            if end or text or reasoning or not poll:
+                last = follower.message if end not in ("", "deleted") else None
+                yield Delta(message_id, text, reasoning, write_cursor(*marks), end, last)
+            if end:
+                return
+            if (
+                store.joined
+            ):  # It would hold its connection, and might never see the writer's commits.
+                raise InvalidInputError("a reply in progress cannot be followed in a transaction")
+            sleep(store, poll_interval)
+
+
+def _finish(writer: "Writer", status: Status, metadata: dict[str, Any]) -> None:
+    writer.ended, valid = True, None
+    try:
+        valid = checked(_METADATA, metadata, "metadata")
+    finally:  # Metadata that cannot be stored must not cost the reply.
+        writer.finish(status, valid)
+
+
+def _patience(message: Message) -> float:
+    return STOP_SECONDS - (now_ms() - message.updated_at) / 1000
+
+
+def _stop(
+    scope: Scope, session: int | str, message_id: int, expected_version: int | None, may_wait: bool
+) -> Message:
+    """Ask the writer to end the reply if it may hold unsaved text, or else end it."""
+    row = lock_session(scope, session, expected_version)
+    message = locked_message(scope, row.session_id, message_id)
+    if message.deleted_at:
+        raise no_such_message(message_id)
+    if message.status != "streaming":
+        return message
+    if may_wait and _patience(message) > 0:
+        set_columns(scope, is_message(row.session_id, message_id), finish_reason=STOPPED)
+        return message
+    record_write(scope, row, edited=message.position < row.last_position)
+    return rewrite(scope, row, message, {"status": "interrupted", "finish_reason": STOPPED})
+
+
+SIGN_OF_LIFE_SECONDS = 5.0  # The longest time between saves, even with nothing to save.
+
+_SHORTEST_NAP = 0.02
+_SAVED = ChatMessage.model_fields.keys() - {"usage"} | Usage.model_fields.keys()
+_EDITABLE = "content", "parts", "reasoning_content", "tool_calls", "name"
+
+
+class Stopped(BaseException):
+    """Leaves a stopped reply's block. Like a cancellation, it passes `except Exception`."""
+
+
+class Writer:
+    """A reply so far. The host adds to it, and both the host and a timer save it."""
+
+    def __init__(
+        self, store: Store, message: Message, interval: float, assembler: Assembler | None
+    ) -> None:
+        self.message = message  # As last saved.
+        self.sequel: list[Message] = []
+        self.assembler = assembler
+        self.fresh = Deltas()  # Not yet in a batch.
+        self.usage: Usage | None = None
+        self.final: ChatMessage | None = None
+        self.stopped = self.ended = False
+        self._store, self._interval = store, min(interval, SIGN_OF_LIFE_SECONDS)
+        self._first_metadata = deepcopy(message.metadata)
+        self._unsaved: list[str] = []  # Batches.
+        self._saved, self._saved_count = Deltas(), 0
+        self._saved_at = time.monotonic()
+        self._writes_whole = False
+        self._edits: dict[str, Any] = {}  # What others have changed, which no save undoes.
+        self._is_settled = False  # The stored body is final: nothing more is added to it.
+        self._fault: ChatLedgerError | None = None  # The timer's, for the next delta to raise.
+        self._gathering = threading.Lock()  # Never held while waiting, so it suits tasks too.
+        self._saving = threading.Lock()  # Only ever tried: a delta does not wait for the timer.
+
+    def add(self, add: Callable[[], None]) -> None:
+        with self._gathering:
+            if self.ended:
+                raise InvalidInputError("the stream has ended")
+            if self.stopped:
+                raise Stopped
+            was_saved = not (self.fresh or self._unsaved)
+            add()
+        if fault := self._fault:
+            self._fault = None
+            raise fault
+        if time.monotonic() - self._saved_at >= self._interval:
+            self._try_to_save(was_saved)
+        if self.stopped:
+            raise Stopped
+
+    def tick(self) -> float:
+        """Save what a pause has left unsaved, and return in how many seconds to look again."""
+        patience = self._interval if self.fresh or self._unsaved else SIGN_OF_LIFE_SECONDS
+        if time.monotonic() - self._saved_at >= patience and not (self.stopped or self._fault):
+            try:
+                self._try_to_save(was_saved=False)
+            except ChatLedgerError as error:
+                self._fault = error
+        left = self._saved_at + self._interval - time.monotonic()
+        return max(left if left > 0 else self._interval, _SHORTEST_NAP)
+
+    def finish(self, status: Status, metadata: dict[str, Any] | None = None) -> None:
+        """Store the whole reply."""
+        self._take_batch(last=True)
+        if self.final or not self.assembler:
+            self._save_whole([self.final or self._gathered()], status, metadata)
+            return
+        try:
+            said = self.assembler.messages()
+        except FormatError:
+            self._save_whole([self._gathered()], "interrupted", metadata)
+            raise
+        self._save_whole(said, status if self.assembler.complete else "interrupted", metadata)
+
+    def heading(self) -> ChatMessage:
+        """An empty message with the model and the usage so far."""
+        said = ChatMessage(role="assistant")
+        with self._gathering, suppress(FormatError):  # `finish` raises it, once the text is safe.
+            said = self.assembler.heading() if self.assembler else said
+        return ChatMessage(role="assistant", model=said.model, usage=self.usage or said.usage)
+
+    def _try_to_save(self, was_saved: bool) -> None:
+        """`was_saved` says that only the latest delta is new."""
+        if not self._saving.acquire(blocking=False):
+            return
+        try:
+            self._take_batch(last=False)
+            if self._writes_whole or not self._save_batches():
+                self._save_whole([self._gathered()], "streaming", None, was_saved)
+            if self.stopped:  # At once, since `stop_message` is waiting.
+                self.finish("interrupted")
+        except (TransientError, CommitUnknownError):
+            pass  # The next save makes up for it, so a passing fault need not end the reply.
+        finally:
+            self._saved_at = time.monotonic()
+            self._saving.release()
+
+    def _take_batch(self, *, last: bool) -> None:
+        with self._gathering:
+            if self.fresh:
+                self._unsaved.append(self.fresh.take_batch(last=last))
+
+    def _gathered(self) -> ChatMessage:
+        gathered = deepcopy(self._saved)
+        for batch in self._unsaved:
+            gathered.add_batch(batch)
+        return self.heading().model_copy(update=gathered.fields())
+
+    def _save_batches(self) -> bool:
+        heading = self.heading()
+        known = {"model": heading.model} | {n: getattr(heading.usage, n, 0) for n in TOKEN_COUNTS}
+        values = {n: new for n, new in known.items() if new and new != getattr(self.message, n)}
+        arguments = self.message, self._saved_count + 1, self._unsaved, values
+        # Unless the outcome is certain, only the whole message can safely be written again.
+        self._writes_whole = True
+        try:
+            updated_at = self._store.write(add_batches, *arguments)
+        except TransientError:
+            self._writes_whole = False
+            raise
+        if updated_at:
+            self._writes_whole = False
+            self._mark_saved()
+            fields = self._saved.fields() | values | {"updated_at": updated_at}
+            self.message = self.message.model_copy(update=fields)
+        return bool(updated_at)
+
+    def _mark_saved(self) -> None:
+        for batch in self._unsaved:
+            self._saved.add_batch(batch)
+        self._saved_count += len(self._unsaved)
+        self._unsaved = []
+
+    def _save_whole(
+        self,
+        said: list[ChatMessage],
+        status: Status,
+        metadata: dict[str, Any] | None,
+        was_saved: bool = False,
+    ) -> None:
+        drafts = self._drafts(said)
+        if status != "streaming":
+            add_costs(self._store.database.settings, drafts)
+
+        def save(scope: Scope) -> list[Message]:
+            # Saved even if deleted meanwhile, by a rewind for instance: its tokens were paid for.
+            row = lock_session(scope, self.message.session_id, include_deleted=True)
+            stored = locked_message(scope, row.session_id, self.message.message_id)
+            self._notice(stored, was_saved)
+            ending = "interrupted" if self.stopped and status != "streaming" else status
+            ending = ending if stored.status == "streaming" else stored.status
+            overtaken = stored.position < row.last_position
+            is_active = not (stored.deleted_at or stored.compacted_at or stored.aside)
+            first, *sequel = drafts
+            if sequel and (
+                overtaken or stored.usage_stale or ending != "complete" or not is_active
+            ):
+                first, sequel = self._as_one(drafts), []
+            changes = {name: getattr(first, name) for name in _SAVED} | {"status": ending}
+            changes |= edited_fields(first, *map(self._edits.get, _EDITABLE))
+            if self._is_settled:
+                changes |= {name: getattr(stored, name) for name in (*BODY, "extras")}
+            # A provider's word for a failure must not pass for a stop.
+            is_failure = first.finish_reason == STOPPED and ending != "complete"
+            reason = "" if is_failure else first.finish_reason
+            changes["finish_reason"] = stored.finish_reason or reason
+            if metadata is not None:
+                changes["metadata"] = _merged(stored.metadata, self._first_metadata, metadata)
+            sequel = stamped(scope, sequel, now_ms())
+            counters = add_messages(scope, row, sequel) if sequel else {}
+            record_write(scope, row, edited=overtaken and not stored.deleted_at, **counters)
+            return [rewrite(scope, row, stored, changes), *sequel]
+
+        self.message, *self.sequel = self._store.write(save)
+        self._mark_saved()
+
+    def _notice(self, stored: Message, was_saved: bool) -> None:
+        """Learn what others have done since the last save."""
+        for name in _EDITABLE if stored.usage_stale else ["name"]:
+            if getattr(stored, name) != getattr(self.message, name):
+                self._edits[name] = getattr(stored, name)
+        self.stopped = self.stopped or stored.finish_reason == STOPPED
+        # Followers have seen the end, and the one new delta came after it.
+        is_late = self.stopped and stored.status != "streaming" and was_saved
+        # Later reasoning or calls could repeat what a redaction has removed.
+        is_redacted = "content" in self._edits or "parts" in self._edits
+        self._is_settled |= is_late or is_redacted
+
+    def _drafts(self, said: list[ChatMessage]) -> list[Message]:
+        known, drafts = self.message, []
+        for number, chat in enumerate(said):
+            if self.usage:
+                chat = chat.model_copy(update={"usage": None if number else self.usage})
+            names = {"name": chat.name or known.name, "model": chat.model or known.model}
+            fields: dict[str, Any] = names if chat.role == "assistant" else {}
+            key = sequel_key(known.message_id, number)
+            drafts.append(Message.from_model(chat, key=key, **fields))
+        return drafts
+
+    def _as_one(self, drafts: list[Message]) -> Message:
+        """One message for a response of several, where the others cannot follow the first."""
+        last = next(draft for draft in reversed(drafts) if draft.role == "assistant")
+        billed = next((draft for draft in drafts if has_usage(vars(draft))), last)
+        words = self._gathered()
+        fields = {"content": words.content, "reasoning_content": words.reasoning_content}
+        usage = {name: getattr(billed, name) for name in Usage.model_fields}
+        return last.model_copy(update={**fields, **usage, "parts": [], "extras": {}})
+
+
+def _merged(stored: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """`stored` with the changes from `old` to `new`, so that others' changes meanwhile stay."""
+    kept = {key: value for key, value in stored.items() if key in new or key not in old}
+    return kept | {key: value for key, value in new.items() if key not in old or old[key] != value}
+
+
+# How many followers of one repository may ask at once. More of them poll less often, and so leave
+# the other connections, and most of the process's time, to writers.
+_AT_ONCE = 2
+
+
+def _rest(whole: str, length: int, checksum: int) -> tuple[str, tuple[int, int]]:
+    """What follows the text that a cursor stands for: nothing, if an edit has replaced that."""
+    if len(whole) <= length or zlib.crc32(whole[:length].encode()) != checksum:
+        return "", (length, checksum)
+    return whole[length:], (len(whole), zlib.crc32(whole[length:].encode(), checksum))
+
+
+class _Follower:
+    """A reply's text so far. While that grows by batches, only the new ones are read."""
+
+    message: Message
+
+    def __init__(self, session: int | str, message_id: int, abandoned_after: float) -> None:
+        self.text = self.reasoning = ""
+        self._named = session, message_id
+        self._patience_ms = abandoned_after * 1000
+        self._gathered, self._last = Deltas(), 0
+        self._seen: object = None
+
+    def look(self, scope: Scope) -> Any:
+        """Catch up, and return how the reply has ended, if it has."""
+        if self._seen is None:
+            self.message = read_message(scope, *self._named, include_deleted=True, load_media=True)
+            self._seen = ()
+        # The last known batch is read again: if it has gone, the text has moved into the row.
+        progress = read_progress(scope, self.message, self._last)
+        if not progress or progress.deleted_at:
+            return self._deleted()
+        is_silent = now_ms() - progress.updated_at > self._patience_ms
+        is_live = progress.status == "streaming" and not is_silent
+        if is_live and progress.batches and not progress.usage_stale:
+            self._gather(progress.batches)
+        elif not is_live or progress != self._seen:
+            self._seen = progress
+            return self._read_whole(scope, is_silent)
+        return ""
+
+    def _gather(self, batches: dict[int, str]) -> None:
+        if new := [batch for seq, batch in batches.items() if seq > self._last]:
+            for batch in new:
+                self._gathered.add_batch(batch)
+            fields, self._last = self._gathered.fields(), max(batches)
+            self.text, self.reasoning = fields["content"], fields["reasoning_content"]
+
+    def _read_whole(self, scope: Scope, is_silent: bool) -> str:
+        session_id, message_id = self.message.session_id, self.message.message_id
+        found = fetch(scope, by_id(False), session=session_id, wanted=message_id)
+        if not found or found[0].deleted_at:
+            return self._deleted()
+        self.message = found[0]
+        said = [m for m in (self.message, *self._sequel(scope)) if m.role == self.message.role]
+        self.text = "\n".join(filter(None, (message.text for message in said)))
+        self.reasoning = "\n".join(filter(None, (message.reasoning for message in said)))
+        if self.message.status == "streaming":
+            return "abandoned" if is_silent else ""
+        return self.message.status
+
+    def _sequel(self, scope: Scope) -> Iterator[Message]:
+        for number in count(1) if self.message.status == "complete" else ():
+            key = sequel_key(self.message.message_id, number)
+            found = fetch_by_name(scope, self.message.session_id, [key], locked=False).values()
+            if not found:
+                return
+            yield from (message for message in found if not message.deleted_at)
+
+    def _deleted(self) -> str:
+        self.text = self.reasoning = ""
+        return "deleted"
+
+
+_c = messages.c
+_d = deltas.c
+_s = sessions.c
+_INSERT = deltas.insert().values(owner=OWNER)
+_NEWS = (
+    select(_c.status, _c.usage_stale, _c.deleted_at, _c.updated_at, _d.seq, _d.body)
+    .outerjoin_from(
+        messages,
+        deltas,
+        and_(
+            *(_d[name] == _c[name] for name in ("owner", "session_id", "message_id")),
+            _d.seq >= bindparam("first"),
+        ),
+    )
+    .where(in_live_session(False), _c.message_id == MESSAGE_ID)
+)
+_IS_OPEN = and_(_c.status == literal_column("'streaming'"), _c.usage_stale == false())
+# Not EXISTS, which a planner may turn into a join that reads all of the owner's messages.
+_ITS_OPEN_MESSAGE = (
+    select(_c.message_id)
+    .where(is_message(_d.session_id, _d.message_id), _c.owner == _d.owner, _IS_OPEN)
+    .scalar_subquery()
+)
+_STRAYS = (
+    select(_d.session_id, _d.message_id)
+    .where(owned(deltas), _ITS_OPEN_MESSAGE.is_(None))
+    .distinct()
+)
+_UNDISTURBED = messages.update().where(
+    is_message(SESSION_ID, MESSAGE_ID), _IS_OPEN, _c.finish_reason == literal_column("''")
+)
+_UNDISTURBED_AND_PLAIN = _UNDISTURBED.where(IS_PLAIN)
+# `lock_session` and `touch` in one short statement, since a reply may be saved hundreds of times.
+_TOUCH = (
+    sessions.update()
+    .where(in_session(sessions, SESSION_ID))
+    .values(
+        version=_s.version + 1,
+        edited_through=case(
+            (_s.last_position > bindparam("place"), _s.last_position), else_=_s.edited_through
+        ),
+    )
+)
+
+
+class Progress(NamedTuple):
+    """A reply's state, and its batches by number, as of one moment."""
+
+    status: str
+    usage_stale: bool
+    deleted_at: int
+    updated_at: int
+    batches: dict[int, str]
+
+
+def read_progress(scope: Scope, message: Message, first: int) -> Progress | None:
+    """With the batches from number `first` on. None if the message or its session is gone."""
+    named = {"session": message.session_id, "wanted": message.message_id}
+    if not (rows := scope.execute(_NEWS, first=first, **named).all()):
+        return None
+    batches = sorted((seq, from_stored_text(scope, body)) for *_, seq, body in rows if seq)
+    return Progress._make((*rows[0][:4], dict(batches)))
+
+
+def add_batches(
+    scope: Scope, message: Message, first: int, batches: Sequence[str], values: dict[str, Any]
+) -> int:
+    """Store batches from number `first` on, set the row's `values`, and return its `updated_at`.
+
+    Returns 0, and stores neither, if the reply has been edited, stopped or purged. With no batches,
+    this is only a sign of life, and does not count as a write to the session.
+    """
+    now, session_id = now_us(), message.session_id
+    if batches:
+        times = {"updated_at": now // 1000, "activity": now}
+        scope.execute(_TOUCH, session=session_id, place=message.position, **times)
+    named = {"session": session_id, "wanted": message.message_id}
+    statement = _UNDISTURBED if scope.settings.keyring else _UNDISTURBED_AND_PLAIN
+    if not scope.execute(statement, updated_at=now // 1000, **named, **values).rowcount:
+        return 0
+    for seq, batch in enumerate(batches, first):
+        body = to_stored_text(scope, batch)
+        scope.dialect.check_size(scope, {"body": [body]})
+        scope.execute(
+            _INSERT, session_id=session_id, message_id=message.message_id, seq=seq, body=body
+        )
+    return now // 1000
+
+
+def stray_batches(scope: Scope) -> Sequence[Any]:
+    """The session and message ids of batches whose message was purged or edited by other SQL."""
+    return scope.execute(_STRAYS).all()
