@@ -4,9 +4,9 @@
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("genai_prices", extra="prices")
+require("genai_prices", extra="prices")
 
 import genai_prices
 

@@ -1,10 +1,10 @@
 """Google's Agent Development Kit: a session service."""
 # ruff: noqa: E402
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("google", extra="adk")
-_require("google.adk", extra="adk")
+require("google", extra="adk")
+require("google.adk", extra="adk")
 
 from chatledger.integrations.adk.service import ChatLedgerSessionService
 

@@ -18,7 +18,7 @@ from chatledger.formats import gemini
 from chatledger.formats.shared.notes import notes
 from chatledger.formats.shared.outcome import finish_reason
 from chatledger.formats.shared.wire import Json
-from chatledger.integrations.shared.notes import placed
+from chatledger.integrations.kit import placed
 
 NAME = "adk"
 

@@ -17,7 +17,7 @@ from chatledger.integrations.adk import sessions
 from chatledger.integrations.adk.addresses import Address, read_user_state
 from chatledger.integrations.adk.events import to_json
 from chatledger.integrations.adk.sessions import Seen
-from chatledger.integrations.shared.sessions import awaited, check_repository
+from chatledger.integrations.kit import awaited, check_repository
 
 
 class ChatLedgerSessionService(BaseSessionService):

@@ -25,7 +25,7 @@ from chatledger.integrations.adk.addresses import (
     read_user_state,
 )
 from chatledger.integrations.adk.events import to_events, to_messages
-from chatledger.integrations.shared.sessions import each_session, free_key, latest
+from chatledger.integrations.kit import each_session, free_key, latest
 
 
 class Seen(NamedTuple):

@@ -1,9 +1,9 @@
 """A session for the OpenAI Agents SDK. Its items are those of the Responses API."""
 # ruff: noqa: E402
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("agents", extra="openai-agents")
+require("agents", extra="openai-agents")
 
 from chatledger.integrations.openai_agents.session import ChatLedgerSession
 

@@ -10,7 +10,7 @@ from agents import TResponseInputItem as Item
 from chatledger import ChatMessage, Message, Repository
 from chatledger.context.pairing import answered_calls
 from chatledger.formats import openai_responses
-from chatledger.integrations.shared.sessions import append, first_read
+from chatledger.integrations.kit import append
 
 
 class Tail(NamedTuple):
@@ -46,7 +46,7 @@ def to_items(rows: Sequence[Message]) -> list[Item]:
 
 def read_tail(repository: Repository, key: str, count: int) -> Tail:
     """At least `count` items, if there are so many."""
-    size = first_read(count)
+    size = min(count + 4, 2**31)
     while True:
         rows = repository.list_messages(key, last=size)
         is_all = len(rows) < size

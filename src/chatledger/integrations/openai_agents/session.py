@@ -19,6 +19,7 @@ from agents.memory import (
 from agents.memory.session import _CompactionSnapshot
 
 from chatledger import AsyncRepository, InvalidInputError, NotFoundError
+from chatledger.integrations.kit import append, awaited
 from chatledger.integrations.openai_agents.billing import Spent, UsageHooks, bill
 from chatledger.integrations.openai_agents.items import (
     pop,
@@ -28,7 +29,6 @@ from chatledger.integrations.openai_agents.items import (
     to_items,
     to_messages,
 )
-from chatledger.integrations.shared.sessions import append, awaited
 
 R = TypeVar("R")
 

@@ -1,9 +1,9 @@
 """Pydantic AI: a conversation store, or a run's message history loaded and saved by hand."""
 # ruff: noqa: E402
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("pydantic_ai", extra="pydantic-ai")
+require("pydantic_ai", extra="pydantic-ai")
 
 from chatledger.integrations.pydantic_ai.history import load, load_sync, save, save_sync
 from chatledger.integrations.pydantic_ai.messages import decode, encode

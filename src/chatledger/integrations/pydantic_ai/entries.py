@@ -12,8 +12,8 @@ from pydantic_ai.conversation_store import ConversationEntry
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from chatledger import Message, Repository
+from chatledger.integrations.kit import latest
 from chatledger.integrations.pydantic_ai.messages import decode_groups, encode_groups
-from chatledger.integrations.shared.sessions import latest
 
 _FIRST_KEY = "entry/0/"
 _LEFT = "pydantic_ai/left/"

@@ -13,9 +13,9 @@ from chatledger import (
     NotFoundError,
     Repository,
 )
+from chatledger.integrations.kit import awaited
 from chatledger.integrations.pydantic_ai.keys import append_once
 from chatledger.integrations.pydantic_ai.messages import NAME, encode
-from chatledger.integrations.shared.sessions import awaited
 
 
 async def load(

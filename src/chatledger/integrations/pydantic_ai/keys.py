@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pydantic_ai import messages as ai
 
 from chatledger import ChatMessage, ConflictError, Message, Repository
+from chatledger.integrations.kit import append
 from chatledger.integrations.pydantic_ai.messages import decode_groups
-from chatledger.integrations.shared.sessions import append
 
 _UNHASHED = {"finish_reason", "cache_write_tokens", "cost"}
 

@@ -15,6 +15,7 @@ from chatledger import ChatMessage, FormatError, Message, Role, TextPart, ToolCa
 from chatledger.context.pairing import AnyMessage, answered_calls
 from chatledger.formats.shared.outcome import dollars, finish_reason
 from chatledger.formats.shared.wire import Json
+from chatledger.integrations.kit import Notes, flatten, placed
 from chatledger.integrations.pydantic_ai.parts import (
     FILES,
     read_output,
@@ -24,8 +25,6 @@ from chatledger.integrations.pydantic_ai.parts import (
     write_output,
     write_value,
 )
-from chatledger.integrations.shared.notes import Notes, placed
-from chatledger.integrations.shared.tags import by_name, unstorable
 
 NAME = "pydantic_ai"
 M = TypeVar("M", bound=AnyMessage)
@@ -79,7 +78,7 @@ def _dump(message: ai.ModelMessage) -> Json:
     adapter = ai.ModelMessagesTypeAdapter
     dumped: Json = adapter.dump_python([message], mode="json", fallback=unknown.append)[0]
     if unknown:
-        raise unstorable(unknown[0])
+        flatten(unknown[0])  # Raises, and names the type.
     return dumped
 
 
@@ -160,7 +159,7 @@ def encode_groups(
     messages: Iterable[M], *, types: Iterable[type] = ()
 ) -> list[tuple[list[M], ai.ModelMessage]]:
     """Each of the messages that `encode` gives, after those that it was made from."""
-    notes = Notes(NAME, by_name([*FILES, *types]))
+    notes = Notes(NAME, [*FILES, *types])
     groups: list[tuple[int, list[M]]] = []
     for index, message in enumerate(_with_named_results(messages)):
         with placed(index):

@@ -19,8 +19,7 @@ from chatledger.context.tokens import is_summary
 from chatledger.formats.shared.media import inline, native_summary
 from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.wire import Json
-from chatledger.integrations.shared.notes import Notes, is_redacted, redacted_thinking
-from chatledger.integrations.shared.tags import Slot
+from chatledger.integrations.kit import Notes, Slot, is_redacted, redacted_thinking
 
 FILES = (
     *(ai.ImageUrl, ai.AudioUrl, ai.DocumentUrl, ai.VideoUrl),

@@ -22,8 +22,8 @@ from pydantic_ai.conversation_store import (
 )
 
 from chatledger import ConflictError, FormatError, Message, NotFoundError, Repository, Session
+from chatledger.integrations.kit import each_session, free_key
 from chatledger.integrations.pydantic_ai.entries import Entry, Tree, to_messages
-from chatledger.integrations.shared.sessions import each_session, free_key
 
 _RECORD = "pydantic_ai/record"
 _DETAILS = "pydantic_ai/details"  # Apart, so that a save never undoes an update.

@@ -12,9 +12,9 @@ from pydantic_ai.conversation_store import (
 )
 
 from chatledger import AsyncRepository, Repository
+from chatledger.integrations.kit import awaited, check_repository
 from chatledger.integrations.pydantic_ai.entries import linked
 from chatledger.integrations.pydantic_ai.records import Records, Stored
-from chatledger.integrations.shared.sessions import awaited, check_repository
 
 R = TypeVar("R")
 
