@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from chatledger import ConflictError, InvalidInputError, NotFoundError
@@ -59,3 +61,20 @@ def test_messages_are_fetched_by_id_or_key_in_the_order_asked(repo):
     ids = [second.message_id, "missing", first.message_id]
     assert texts(repo.get_messages("chat", ids)) == ["b"]
     assert texts(repo.get_messages("chat", ids, include_deleted=True)) == ["b", "a"]
+
+
+def test_an_owner_has_no_version_to_expect(repo):
+    with pytest.raises(InvalidInputError, match="expected_version"):
+        repo.set_state(None, {"a": 1}, expected_version=0)
+    with pytest.raises(InvalidInputError, match="expected_version"):
+        repo.get_state(None, expected_version=0)
+    assert repo.get_state(None) == {}
+
+
+@pytest.mark.parametrize("values", [{"step": 1}, {"step": None}], ids=["set", "deleted"])
+def test_a_write_of_state_ends_idleness_and_leaves_the_listing_alone(repo, clock, values):
+    before = [repo.create_session(key=key) for key in ("idle", "busy")]
+    clock.now += 2000
+    repo.set_state("busy", values)
+    assert repo.purge(idle_for=timedelta(seconds=1)).sessions == 1
+    assert repo.list_sessions().items == before[1:]

@@ -14,7 +14,15 @@ from alembic.migration import MigrationContext
 from sqlalchemy import Column, Integer, MetaData, Table, event, inspect, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from chatledger import Message, Repository, SchemaError, include_object, metadata
+from chatledger import (
+    Message,
+    OpaquePart,
+    Repository,
+    SchemaError,
+    TextPart,
+    include_object,
+    metadata,
+)
 from chatledger.db import migrating as schema
 from chatledger.db.engines import driver_url
 from tests.contract.helpers import chat, texts
@@ -204,12 +212,12 @@ def test_a_generated_revision_runs(tmp_path):
 
 def test_a_schema_that_a_later_release_has_added_to_still_works(root, empty_url, connect):
     execute(empty_url, "ALTER TABLE chatledger_messages ADD COLUMN later INTEGER")
-    execute(empty_url, f"UPDATE {OUR_TABLES[0]} SET version_num = '0003'")
+    execute(empty_url, f"UPDATE {OUR_TABLES[0]} SET version_num = '1001'")
     repo = connect(empty_url)
     repo.upgrade()
     alembic(empty_url, "upgrade", "head")
     assert texts(chat(repo, "hi")) == ["hi"]
-    assert execute(empty_url, f"SELECT * FROM {OUR_TABLES[0]}") == [("0003",)]
+    assert execute(empty_url, f"SELECT * FROM {OUR_TABLES[0]}") == [("1001",)]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +236,7 @@ def test_a_downgrade_refuses_to_lose_data(empty_url, use):
         before = layout(empty_url)
         with pytest.raises(AssertionError, match="no place for"):
             alembic(empty_url, "downgrade", "0001")
+        repo.upgrade()  # MariaDB has committed the step down to 0002.
         assert layout(empty_url) == before
 
 
@@ -259,3 +268,38 @@ def test_an_upgrade_lets_a_writer_that_holds_a_session_finish(empty_url, backend
             writer.exec_driver_sql("LOCK chatledger_messages IN ROW EXCLUSIVE MODE NOWAIT")
         upgrade.result()
         assert texts(chat(repo, "hi")) == ["hi"]
+
+
+def test_the_upgrade_tidies_what_the_first_release_left_behind(empty_url, clock):
+    def block(content):
+        data = {"type": "compaction", "content": content}
+        return Message(role="assistant", parts=[OpaquePart(provider="anthropic", data=data)])
+
+    def column(name, table):
+        return [row[0] for row in execute(empty_url, f"SELECT {name} FROM chatledger_{table}")]
+
+    with Repository(empty_url) as repo:
+        repo.upgrade()
+        quoting = Message(role="user", parts=[TextPart(text='{"type":"compaction","content":"a"}')])
+        summary, *_ = chat(repo, block("So far"), block(""), block(None), quoting)
+        chat(repo, key="idle")
+        for session in ("chat", None):
+            repo.set_state(session, {"kept": 1})
+        with repo.stream_message("chat", save_interval=0) as reply:
+            reply.add_text("So far")
+            for statement in (
+                "UPDATE chatledger_messages SET holds_summary = false",
+                "INSERT INTO chatledger_state VALUES ('', 7, 'orphan', 'j1')",
+                "INSERT INTO chatledger_asides VALUES ('', 7, 1, 0, 1, 0, 0, 0)",
+                "INSERT INTO chatledger_deltas VALUES ('', 7, 1, 1, 'purged')",
+                f"INSERT INTO chatledger_deltas VALUES ('', {summary.session_id},"
+                f" {summary.message_id}, 1, 'edited')",
+                f"UPDATE {OUR_TABLES[0]} SET version_num = '0002'",
+            ):
+                execute(empty_url, statement)
+            clock.now += 2000
+            repo.upgrade()
+            assert column("message_id", "deltas") == [reply.message.message_id]
+        assert (column("count(*)", "state"), column("line", "asides")) == ([2], [])
+        assert column("message_id", "messages WHERE holds_summary") == [summary.message_id]
+        assert column("count(*)", f"sessions WHERE written_at = {clock.now}") == [1]

@@ -11,7 +11,7 @@ from chatledger.errors import InvalidInputError, SchemaError
 
 # Revisions are numbered, so that a release can tell older ones from newer. One that only adds keeps
 # the first digit, and earlier releases go on working with it. Any other starts the next thousand.
-HEAD = "0002"
+HEAD = "1000"
 REVISIONS = Path(__file__).parent / "revisions"
 _UPGRADE = "run `chatledger upgrade`, `alembic upgrade head` or `repo.upgrade()`"
 

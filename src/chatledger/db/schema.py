@@ -350,6 +350,8 @@ sessions = Table(
     *_required(BigInteger, "edited_through"),
     # Whether the full-text index holds all of this session's messages.
     *_required(Boolean, "indexed"),
+    # When the row was made or its state last set. Either ends idleness, but leaves `updated_at`.
+    *_required(BigInteger, "written_at", default="0"),
     PrimaryKeyConstraint("owner", "session_id", name="chatledger_sessions_pk"),
     _index("sessions_key", "owner key", "key IS NOT NULL", unique=True),
     _index("sessions_recent", "owner deleted_at activity session_id", "deleted_at = 0"),
@@ -390,12 +392,14 @@ messages = Table(
     *_required(BigInteger, "cache_write_tokens", default="0"),
     Column("cost", Cost),
     # A row that is set aside names its entry in `asides` here. Its `compacted_at` is negative, so
-    # that the indexes, a host's SQL and earlier releases all take it for not active.
+    # that the indexes and a host's SQL take it for not active.
     *_required(BigInteger, "line", default="0"),
     # Whether the provider summed up the conversation in this message.
     *_required(Boolean, "holds_summary", default="false"),
     # The length in base64 of the media that this row names but does not hold.
     *_required(BigInteger, "media_bytes", default="0"),
+    # A summary leaves the instructions up to this position active. NULL means the leading ones.
+    Column("kept_through", BigInteger),
     PrimaryKeyConstraint(
         "owner", "session_id", "position", "tiebreak", name="chatledger_messages_pk"
     ),

@@ -114,7 +114,8 @@ class RetentionMethods(BaseRepository):
         if deleted_for is not None:
             expired.append(sessions.c.deleted_at.between(1, _ago(deleted_for)))
         if idle_for is not None:
-            expired.append(sessions.c.updated_at <= _ago(idle_for))
+            since = _ago(idle_for)
+            expired.append(and_(sessions.c.updated_at <= since, sessions.c.written_at <= since))
         doomed, job = or_(*expired), _Purge(store, dry_run, batch_size)
         for owner in store.each_owner(all_owners):
             for session_id in session_ids(owner, doomed):

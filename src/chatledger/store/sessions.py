@@ -187,6 +187,7 @@ def _new_row(scope: Scope, session: Session) -> dict[str, Any]:
         "created_at": session.created_at or now // 1000,
         "updated_at": now // 1000,
         "activity": min(now, 2**63 - 1),
+        "written_at": now_ms(),
         "last_position": 0,
         "last_message_id": new_id(),
         "compacted_at": 0,

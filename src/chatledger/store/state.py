@@ -12,11 +12,12 @@ from sqlalchemy import BigInteger, Executable, Insert, Select, bindparam, func, 
 
 from chatledger.db.keys import required
 from chatledger.db.schema import sessions, state
-from chatledger.db.scope import Dialect, Scope, in_session, plain_sql, refuse_without_keys
+from chatledger.db.scope import Dialect, Scope, in_session, now_ms, plain_sql, refuse_without_keys
+from chatledger.errors import InvalidInputError
 from chatledger.models.messages import MAX_INT64, Int64, Key, Owner
 from chatledger.store.conditions import PAGE_SIZE, live_session_id, starts_with
 from chatledger.store.methods import BaseRepository, SessionRef, StateValue, operation, reads
-from chatledger.store.sessions import check_version, find_session, lock_session
+from chatledger.store.sessions import check_version, find_session, lock_session, put_columns
 
 OF_OWNER = 0  # The session id under which an owner's own state is kept.
 _BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
@@ -93,7 +94,7 @@ def put_in_one_statement(
     """False, with nothing stored, if the session or its version is not as expected."""
     tables = scope.quoted(sessions.name), scope.quoted(state.name)
     statement = _locking_upsert(*tables, isinstance(session, str), len(values), plain_sql(scope))
-    given = upsert_parameters(scope, values)
+    given = upsert_parameters(scope, values) | {"now": now_ms()}
     return (
         scope.execute(statement, session=session, expected=expected_version, **given).rowcount > 0
     )
@@ -104,11 +105,11 @@ def _locking_upsert(
     sessions_table: str, table: str, by_key: bool, count: int, guard: str
 ) -> Executable:
     return text(f"""WITH locked AS (
-        SELECT session_id FROM {sessions_table}
+        UPDATE {sessions_table} SET written_at = :now
         WHERE owner = CAST(:of_owner AS VARCHAR) AND {"key" if by_key else "session_id"} = :session
             AND deleted_at + 0 = 0 AND version = COALESCE(CAST(:expected AS BIGINT), version)
             {guard}
-        FOR NO KEY UPDATE
+        RETURNING session_id
     ) {upsert_sql(table, count, "locked")}""")
 
 
@@ -168,9 +169,11 @@ class StateMethods(BaseRepository):
         """Keep named values with a session or, if `session` is None, with the owner.
 
         A value is JSON or bytes, and None deletes it. Without `replace`, a name that has a value
-        keeps it. The session's version and its place in the listing stay as they are.
+        keeps it. The session is no longer idle, but its version and its place in the listing stay
+        as they are.
         """
         store = self._store
+        _check_versioned(session, expected_version)
         if session and values and replace and fits_one_statement(store.database.dialect, values):
             given = session, values, expected_version
             if store.write_statement(lambda scope: put_in_one_statement(scope, *given)):
@@ -193,12 +196,18 @@ class StateMethods(BaseRepository):
         `last` the highest so many. `expected_version` lets a caller that remembers messages learn,
         by a `ConflictError`, that they have changed.
         """
+        _check_versioned(session, expected_version)
         found = read_state(
             self._scope, session or OF_OWNER, names, prefix, before, last, expected_version
         )
         if session and not found:
             check_version(find_session(self._scope, session), expected_version)
         return found
+
+
+def _check_versioned(session: int | str | None, expected_version: int | None) -> None:
+    if session is None and expected_version is not None:
+        raise InvalidInputError("expected_version: only a session has a version, not an owner")
 
 
 def _locking_first(
@@ -208,5 +217,6 @@ def _locking_first(
     replace: bool,
     expected_version: int | None,
 ) -> None:
-    row = lock_session(scope, session, expected_version) if session else None
+    if row := lock_session(scope, session, expected_version) if session else None:
+        put_columns(scope, row, {"written_at": now_ms()})
     put_state(scope, row.session_id if row else OF_OWNER, values, replace)
