@@ -1,111 +1,41 @@
-"""What a model wrote that no provider takes back as it is.
-
-Mends a history and groups it into blocks, between which it may be cut anywhere.
+"""Mends a history and groups it into blocks, between which it may be cut anywhere.
 
 A block is a user message, an instruction, or a round: consecutive assistant messages with the
 results of their calls. What becomes of a block never depends on the blocks before it, so the
 newest rows of a session give the same blocks as the whole session does.
 
-Removes Anthropic thinking whose signature may no longer hold.
-
-A signature covers every message before its block. Anthropic allows blocks to be removed from the
-start of a history, from its end, or all of them, so those that stay must be one unbroken run.
+The exception is Claude's thinking, whose signature covers every message before it. It may be
+removed from the start of a history, from its end, or all of it, so what stays is one unbroken run.
 """
 
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from chatledger.context.pairing import (
     Pair,
     answered_calls,
-    dig,
-    drawn_images,
-    is_async,
-    is_running,
-    takes_free_text,
 )
 from chatledger.context.values import Entry, Repair, RepairKind, Unanswered
 from chatledger.models import (
     ChatMessage,
     ContentPart,
-    Message,
     OpaquePart,
     ReasoningPart,
     TextPart,
     ToolCall,
 )
-from chatledger.models.messages import INSTRUCTION_ROLES
-
-M = TypeVar("M", bound=ChatMessage | Message)
-
-_ATTEMPTED = ("tool_use", "connector_text", "thinking", "redacted_thinking")
+from chatledger.models.facts import less
+from chatledger.models.messages import INSTRUCTION_ROLES, arguments_object, json_object
 
 
 def as_object(arguments: str) -> str:
-    """A call's arguments if they spell a JSON object, or else an object that holds them."""
-    try:
-        if isinstance(from_json(arguments, allow_inf_nan=False), dict):
-            return arguments
-    except ValueError:
-        pass
-    return to_json({"arguments": arguments} if arguments else {}).decode()
-
-
-def last_fallback(message: ChatMessage | Message) -> int | None:
-    """The index of the part at which Anthropic last handed a declined reply to another model."""
-    found = None
-    for index, part in enumerate(message.parts):
-        if _kind(part) == "fallback":
-            found = index
-    return found
-
-
-def without_declined(message: M) -> M:
-    """A reply less the thinking and calls of a model that declined; itself if there are none.
-
-    Text and finished server tools stay, and so does the `fallback` block, in its place.
-    """
-    if message.role != "assistant" or not any(map(_kind, message.parts)):
-        return message
-    end = last_fallback(message)
-    declined = 0 if end is None else _calls_before(message.parts[end])
-    attempt, rest = message.parts[: end or 0], message.parts[end or 0 :]
-    answered = [dig(part.data, "tool_use_id") for part in message.parts if part.type == "opaque"]
-    parts = [part for part in attempt if _outlasts_its_attempt(part, answered)]
-    parts += [part for part in rest if _kind(part) != "tool_use"]  # Those of a refusal.
-    if not declined and len(parts) == len(message.parts):
-        return message
-    shifted = [_shifted(part, declined) for part in parts]
-    update = {"parts": shifted, "tool_calls": message.tool_calls[declined:]}
-    return message.model_copy(update=update)  # type: ignore[return-value]
-
-
-def _kind(part: ContentPart) -> object:
-    return part.type == "opaque" and part.provider == "anthropic" and part.data.get("type")
-
-
-def _outlasts_its_attempt(part: ContentPart, answered: list[object]) -> bool:
-    if part.type == "opaque" and _kind(part) in ("server_tool_use", "mcp_tool_use"):
-        return part.data.get("id") in answered
-    return part.type != "reasoning" and _kind(part) not in _ATTEMPTED
-
-
-def _calls_before(part: ContentPart) -> int:
-    count = dig(part.extras, "anthropic", "after_calls")
-    return count if isinstance(count, int) else 0
-
-
-def _shifted(part: ContentPart, dropped_calls: int) -> ContentPart:
-    if not (count := _calls_before(part)):
-        return part
-    noted = part.extras["anthropic"] | {"after_calls": max(0, count - dropped_calls)}
-    return part.model_copy(update={"extras": part.extras | {"anthropic": noted}})
+    """`arguments_object` as text. Arguments that spell an object stay as they are written."""
+    is_object = json_object(arguments) is not None
+    return arguments if is_object else to_json(arguments_object(arguments)).decode()
 
 
 INTERRUPTED = "The tool call was interrupted and has no result. It may or may not have run."
@@ -194,7 +124,7 @@ def in_order(blocks: Sequence[Block]) -> list[ChatMessage]:
 
 
 def _less_declined(entry: Entry) -> Entry:
-    message = without_declined(entry.message)
+    message = less("declined", entry.message)
     return (
         entry
         if message is entry.message
@@ -206,7 +136,7 @@ def _with_objects(entry: Entry, block: Block) -> Entry:
     """The entry with arguments that are JSON objects, which many servers insist on."""
     calls = entry.message.tool_calls
     for place, call in enumerate(calls if entry.status == "complete" else ()):
-        if (arguments := as_object(call.arguments)) != call.arguments and not takes_free_text(call):
+        if (arguments := as_object(call.arguments)) != call.arguments and not call.takes_free_text:
             if call.arguments:
                 block.note("wrapped_arguments", entry, call.id)
             mended = call.model_copy(update={"arguments": arguments})
@@ -218,9 +148,9 @@ def _with_objects(entry: Entry, block: Block) -> Entry:
 
 def _place(result: Entry, index: int, pair: Pair, block: Block, *, moved: bool) -> Entry | None:
     """Give a result to its call's block, and return it if it is the call's first."""
-    if is_running(result.message) and index == (pair.result, *pair.later)[-1]:
+    if result.message.is_running and index == (pair.result, *pair.later)[-1]:
         block.is_running = True
-    if index != pair.result or (moved and is_async(pair.call)):
+    if index != pair.result or (moved and pair.call.is_async):
         block.late += (result,)
     elif moved:
         block.note("moved_result", result, result.message.tool_call_id)
@@ -242,7 +172,7 @@ def _mend(block: Block, answers: _Answers, unanswered: Unanswered) -> None:
         kept = []
         for place, call in enumerate(message.tool_calls):
             if (answer := results.get(place)) is None:
-                if is_async(call) and message.role == "assistant":
+                if call.is_async and message.role == "assistant":
                     block.is_running = True
                     kept.append(call)
                     continue
@@ -332,7 +262,7 @@ def _without_trailing_reasoning(message: ChatMessage) -> list[ContentPart]:
 
 def is_empty(message: ChatMessage) -> bool:
     """Whether, reasoning aside, there is nothing to send. An empty result still answers a call."""
-    if message.tool_calls or message.role == "tool" or drawn_images(message):
+    if message.tool_calls or message.role == "tool" or message.drawn_images:
         return False
     if message.role in INSTRUCTION_ROLES and message.extras:
         return False  # A provider's setting may be all that it carries.
@@ -357,17 +287,6 @@ def _has_text(text: str) -> bool:
 
 # The other repairs touch only what no request can have carried, so no signature covers it.
 _REWRITES = ("closed_call", "dropped_call", "dropped_result", "moved_result")
-# Where the formats and the adapters keep what a gateway added to a part, and to a message.
-_OPENROUTER: list[tuple[str | int, ...]] = [
-    ("openai_chat", "keys"),
-    ("openai_responses", "keys"),
-    ("pydantic_ai", "shape", 0, "provider_details"),
-    ("langchain", "shape", 0),
-]
-_LITELLM: dict[str, list[tuple[str | int, ...]]] = {
-    "openai_chat": [("keys",), ("keys", "provider_specific_fields")],
-    "langchain": [("fields", 0, "additional_kwargs")],
-}
 
 
 def without_stale_thinking(blocks: Sequence[Block], edited_through: int) -> list[Block]:
@@ -387,17 +306,13 @@ def without_stale_thinking(blocks: Sequence[Block], edited_through: int) -> list
 
 
 def without_thinking(block: Block) -> Block:
-    """The block with no Anthropic thinking; the same object if it had none."""
-    for _, message in block.messages:
-        if (message.parts or message.extras) and _thinks(message):
-            break
-    else:
+    """The block with none of Claude's thinking; the same object if it had none."""
+    if not has_thinking(message for _, message in block.messages):
         return block
     bare = replace(block, messages=[], repairs=list(block.repairs))
-    for message_id, message in block.messages:
-        if _thinks(message):
+    for message_id, given in block.messages:
+        if (message := less("thinking", given)) is not given:
             bare.repairs.append(Repair("dropped_thinking", message_id))
-            message = _thoughtless(message)
             if not any(part.type == "reasoning" for part in message.parts) and is_empty(message):
                 continue
         bare.messages.append((message_id, message))
@@ -405,35 +320,7 @@ def without_thinking(block: Block) -> Block:
 
 
 def has_thinking(messages: Iterable[ChatMessage]) -> bool:
-    return any(_thinks(message) for message in messages if message.parts or message.extras)
-
-
-def _thinks(message: ChatMessage) -> bool:
-    return any(map(_is_thinking, message.parts)) or bool(_thinking_blocks(message))
-
-
-def _is_thinking(part: ContentPart) -> bool:
-    """OpenRouter names the model's maker in `format`, whichever way the part then came."""
-    if not isinstance(part, ReasoningPart):
-        return False
-    sources = (dig(part.extras, *path, "format") for path in _OPENROUTER)
-    return part.provider == "anthropic" or any(str(s).startswith("anthropic") for s in sources)
-
-
-def _thinking_blocks(message: ChatMessage) -> list[tuple[str | int, ...]]:
-    """Where in its `extras` a message has Claude's own blocks, as LiteLLM passes them on."""
-    if message.role != "assistant" or _LITELLM.keys().isdisjoint(message.extras):
-        return []
-    paths = ((name, *path) for name, paths in _LITELLM.items() for path in paths)
-    return [path for path in paths if dig(message.extras, *path, "thinking_blocks")]
-
-
-def _thoughtless(message: ChatMessage) -> ChatMessage:
-    parts = [part for part in message.parts if not _is_thinking(part)]
-    extras = deepcopy(message.extras)
-    for path in _thinking_blocks(message):
-        del dig(extras, *path)["thinking_blocks"]
-    return message.model_copy(update={"parts": parts, "reasoning_content": "", "extras": extras})
+    return any(less("thinking", m) is not m for m in messages if m.parts or m.extras)
 
 
 def _replies(block: Block) -> int:

@@ -1,7 +1,4 @@
-"""What a context must know of a message that only a decoder's notes in `extras` can tell.
-
-Which result answers which call. Every layer asks here, so that all give the same answer.
-"""
+"""Which result answers which call. Every layer asks here, so that all give the same answer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -9,53 +6,17 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from chatledger.models import ChatMessage, Message, ToolCall
+from chatledger.models import ToolCall
+from chatledger.models.facts import dig as dig
+from chatledger.models.messages import AnyMessage as AnyMessage
 
 
-def dig(value: Any, *path: str | int) -> Any:
-    """What lies at `path`, or None. Notes from an imported file may have any shape."""
-    for step in path:
-        if isinstance(value, dict):
-            value = value.get(step)
-        elif isinstance(value, list) and isinstance(step, int) and step < len(value):
-            value = value[step]
-        else:
-            return None
-    return value
+def drawn_images(message: AnyMessage) -> list[str]:
+    return message.drawn_images
 
 
-def is_async(call: ToolCall) -> bool:
-    """Whether a Responses call lets the conversation go on before its result has come."""
-    return bool(call.extras) and dig(call.extras, "openai_responses", "keys", "async") is True
-
-
-def is_running(result: ChatMessage | Message) -> bool:
-    """Whether an Anthropic result leaves its call open for more results."""
-    return bool(result.extras) and dig(result.extras, "anthropic", "keys", "status") == "running"
-
-
-def takes_free_text(call: ToolCall) -> bool:
-    """Whether a call is to a custom or built-in tool, whose input need not be a JSON object."""
-    return bool(
-        dig(call.extras, "openai_chat", "custom") or dig(call.extras, "openai_responses", "type")
-    )
-
-
-def drawn_images(message: ChatMessage | Message) -> list[str]:
-    """The URLs of the images that OpenRouter returns beside a reply's content."""
-    images = message.extras and dig(message.extras, "openai_chat", "keys", "images")
-    if not isinstance(images, list):
-        return []
-    return [url for image in images if isinstance(url := dig(image, "image_url", "url"), str)]
-
-
-def unread_parts(message: ChatMessage | Message) -> list[Any]:
-    """The parts of a Pydantic AI request that became no message of their own."""
-    parts = message.extras and dig(message.extras, "pydantic_ai", "fields", 0, "parts")
-    return [dig(placed, 1) for placed in parts] if isinstance(parts, list) else []
-
-
-AnyMessage = ChatMessage | Message
+def unread_parts(message: AnyMessage) -> list[Any]:
+    return message.unread_parts
 
 
 @dataclass(slots=True)
@@ -100,7 +61,9 @@ def pair_calls(messages: Sequence[AnyMessage]) -> list[Pair]:
                 askers[call.id] = askers[""] = rounds[-1]
         elif message.role == "tool" and askers and index not in followers:
             latest = askers[""]
-            by_name = _lacks_id(message) and any(p.call.name == message.name for p in latest.pairs)
+            by_name = message.lacks_call_id and any(
+                p.call.name == message.name for p in latest.pairs
+            )
             asker = latest if by_name else askers.get(message.tool_call_id, latest)
             asker.results[index] = message
         previous_role = message.role
@@ -120,9 +83,9 @@ def later_results(messages: Sequence[AnyMessage]) -> dict[int, list[int]]:
                 running.pop(call.id, None)  # From here on, the id means the newer call.
         elif message.tool_call_id in running:
             running[message.tool_call_id].append(index)
-            if not is_running(message):
+            if not message.is_running:
                 del running[message.tool_call_id]
-        elif is_running(message):
+        elif message.is_running:
             running[message.tool_call_id] = later[index] = []
     return later
 
@@ -163,7 +126,7 @@ def _first_fit(result: AnyMessage, same_id: list[Pair], latest: list[Pair]) -> P
         if (pair := same_id.pop()).result is None:
             return pair
     named = (p for p in latest if p.result is None and p.call.name == result.name)
-    return next(named, None) if _lacks_id(result) else None
+    return next(named, None) if result.lacks_call_id else None
 
 
 def answered_calls(messages: Sequence[AnyMessage]) -> dict[int, Pair]:
@@ -178,17 +141,11 @@ def parts_a_round(ahead: Sequence[AnyMessage], kept: Sequence[AnyMessage]) -> bo
     return any(pair.caller < len(ahead) <= result for result, pair in answered.items())
 
 
-def _lacks_id(result: AnyMessage) -> bool:
-    """Gemini's results may name only their tool, though the call had an id. Theirs is made up."""
-    noted = result.extras.get("gemini")
-    return not result.tool_call_id or (isinstance(noted, dict) and "no_id" in noted)
-
-
 # What a call and a result may have in common, the surest first.
 _LIKENESSES: list[tuple[Callable[[ToolCall], Hashable], Callable[[AnyMessage], Hashable]]] = [
     (lambda call: (call.id, call.name), lambda result: (result.tool_call_id, result.name)),
     (lambda call: call.id, lambda result: result.tool_call_id),
-    (lambda call: call.name, lambda result: _lacks_id(result) and result.name),
+    (lambda call: call.name, lambda result: result.lacks_call_id and result.name),
     (lambda call: "", lambda result: result.tool_call_id),
 ]
 

@@ -1,6 +1,6 @@
-"""Smaller forms of a message: without its media, or with only the start and end of its text.
+"""Smaller forms of a message, and which messages get them before a window is chosen.
 
-Which messages lose their media, and which results are shortened, before a window is chosen.
+A message may lose its media, and a tool's result all but the start and end of its text.
 """
 
 from bisect import bisect_left
@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from operator import is_
-from typing import Any
 
-from chatledger.context.pairing import dig, drawn_images
 from chatledger.context.values import CountTokens, Entry
 from chatledger.models import ChatMessage, ContentPart, TextPart
+from chatledger.models.facts import less
 from chatledger.models.messages import INSTRUCTION_ROLES, MAX_INT64
 
 CUT = "\n[... the middle was left out ...]\n"
@@ -27,17 +26,13 @@ _NOUNS = {"image": "An image", "image_url": "An image", "audio": "Audio", "file"
 def without_media(message: ChatMessage) -> ChatMessage:
     """The message with a note in place of each image, sound and file; itself if it has none."""
     parts = [_noted(part) for part in message.parts]
-    update: dict[str, Any] = {}
-    if drawn_images(message):
-        noted = message.extras["openai_chat"]
-        keys = {key: value for key, value in noted["keys"].items() if key != "images"}
-        update["extras"] = message.extras | {"openai_chat": noted | {"keys": keys}}
+    if message.drawn_images:
         parts.append(_note("An image"))
     if len(parts) == len(message.parts) and all(map(is_, parts, message.parts)):
         return message
     if message.content and not any(part.type == "text" for part in message.parts):
-        parts.insert(0, TextPart(text=message.content))  # Text parts would hide it.
-    return message.model_copy(update={**update, "content": "", "parts": parts})
+        parts.insert(0, TextPart(text=message.text))  # Text parts would hide it.
+    return less("media", message).model_copy(update={"content": "", "parts": parts})
 
 
 def _note(noun: str) -> TextPart:
@@ -45,17 +40,11 @@ def _note(noun: str) -> TextPart:
 
 
 def _noted(part: ContentPart) -> ContentPart:
-    if part.type == "opaque":
-        kind = part.data.get("type")
-        if kind == "image_generation_call" and part.data.get("result"):
-            return part.model_copy(update={"data": part.data | {"result": None}})
-        return _note("Audio") if kind == "input_audio" else part
     if part.type not in _NOUNS:
-        return part
+        return less("media", part)
     name = getattr(part, "filename", "")[:100]
     note = _note(f"The file {name}" if name else _NOUNS[part.type])
-    if breakpoint_ := dig(part.extras, "anthropic", "keys", "cache_control"):
-        note.extras = {"anthropic": {"keys": {"cache_control": breakpoint_}}}
+    note.extras = part.cache_marks
     return note
 
 

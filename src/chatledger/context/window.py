@@ -16,7 +16,7 @@ from chatledger.context.blocks import (
     without_stale_thinking,
     without_thinking,
 )
-from chatledger.context.tokens import estimate_tokens, holds_summary, summary_alone
+from chatledger.context.tokens import estimate_tokens
 from chatledger.context.trimming import shortened
 from chatledger.context.values import Context, CountTokens, Entry, Gap, Repair, Thinking, Unanswered
 from chatledger.errors import LimitError
@@ -42,10 +42,19 @@ def _latest_summary(blocks: Sequence[Block]) -> tuple[int, list[Block]]:
     for index in reversed(range(len(blocks))):
         block = blocks[index]
         for message_id, message in reversed(block.messages):
-            if (message.parts or message.extras) and holds_summary(message):
-                alone = [(message_id, summary_alone(message))]
+            if message.holds_summary:
+                alone = [(message_id, _summary_alone(message))]
                 return index, [Block(block.role, block.entries, alone)]
     return -1, []
+
+
+def _summary_alone(message: ChatMessage) -> ChatMessage:
+    """What is sent of a message that holds a summary, once the rest of its turn has been cut."""
+    parts = [part for part in message.parts if part.is_summary]
+    if not parts:
+        return message
+    bare = {"content": "", "reasoning_content": "", "parts": parts[-1:], "tool_calls": []}
+    return message.model_copy(update=bare)
 
 
 class _Fixed(NamedTuple):
@@ -123,7 +132,7 @@ class Window:
         blocks = self._detached(to_blocks(newest, self.unanswered))
         if blocks[0].role != "user":
             partial = blocks.pop(0)  # It may have begun before the rows that were read.
-            landmarks += [entry for entry in partial.entries if holds_summary(entry.message)]
+            landmarks += [entry for entry in partial.entries if entry.message.holds_summary]
         if self.fitting_from(blocks, self._detached(self._each(head))) == 0:
             limits = self.max_tokens, self.max_messages, self.max_bytes
             used = zip(self._size(blocks), limits, strict=True)

@@ -17,9 +17,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from chatledger.context.blocks import last_fallback, without_declined
-from chatledger.context.pairing import AnyMessage, answered_calls, dig
-from chatledger.context.tokens import is_summary
+from chatledger.context.pairing import answered_calls
 from chatledger.errors import FormatError
 from chatledger.formats.shared.assembling import Assembler, grow, position
 from chatledger.formats.shared.codec import (
@@ -53,7 +51,6 @@ from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
-    arguments_object,
     child,
     count,
     filled,
@@ -79,7 +76,8 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.messages import INSTRUCTION_ROLES
+from chatledger.models.facts import dig, removes, tells
+from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, arguments_object
 
 NAME = "anthropic"
 
@@ -180,6 +178,72 @@ _CALL_RULES = CallRules(re.compile(r"[A-Za-z0-9_-]+"), running_results=True)
 CODEC = Codec(NAME, _CALL_RULES, _read, _write, _accepts)
 
 
+@tells("is_running")
+def _is_running(result: AnyMessage) -> bool:
+    return bool(dig(result.extras, NAME, "keys", "status") == "running")
+
+
+@tells("cache_marks")
+def _cache_marks(part: ContentPart) -> Json:
+    mark = dig(part.extras, NAME, "keys", "cache_control")
+    return {NAME: {"keys": {"cache_control": mark}}} if mark else {}
+
+
+_ATTEMPTED = ("tool_use", "connector_text", "thinking", "redacted_thinking")
+
+
+def last_fallback(message: AnyMessage) -> int | None:
+    """The index of the part at which Anthropic last handed a declined reply to another model."""
+    found = None
+    for index, part in enumerate(message.parts):
+        if _kind(part) == "fallback":
+            found = index
+    return found
+
+
+@removes("declined")
+def without_declined(message: AnyMessage) -> AnyMessage:
+    """A reply less the thinking and calls of a model that declined; itself if there are none.
+
+    Text and finished server tools stay, and so does the `fallback` block, in its place.
+    """
+    if message.role != "assistant" or not any(map(_kind, message.parts)):
+        return message
+    end = last_fallback(message)
+    declined = 0 if end is None else _calls_before(message.parts[end])
+    attempt, rest = message.parts[: end or 0], message.parts[end or 0 :]
+    answered = [dig(part.data, "tool_use_id") for part in message.parts if part.type == "opaque"]
+    parts = [part for part in attempt if _outlasts_its_attempt(part, answered)]
+    parts += [part for part in rest if _kind(part) != "tool_use"]  # Those of a refusal.
+    if not declined and len(parts) == len(message.parts):
+        return message
+    shifted = [_shifted(part, declined) for part in parts]
+    update = {"parts": shifted, "tool_calls": message.tool_calls[declined:]}
+    return message.model_copy(update=update)
+
+
+def _kind(part: ContentPart) -> object:
+    return part.type == "opaque" and part.provider == NAME and part.data.get("type")
+
+
+def _outlasts_its_attempt(part: ContentPart, answered: list[object]) -> bool:
+    if part.type == "opaque" and _kind(part) in ("server_tool_use", "mcp_tool_use"):
+        return part.data.get("id") in answered
+    return part.type != "reasoning" and _kind(part) not in _ATTEMPTED
+
+
+def _calls_before(part: ContentPart) -> int:
+    count = dig(part.extras, NAME, "after_calls")
+    return count if isinstance(count, int) else 0
+
+
+def _shifted(part: ContentPart, dropped_calls: int) -> ContentPart:
+    if not (count := _calls_before(part)):
+        return part
+    noted = part.extras[NAME] | {"after_calls": max(0, count - dropped_calls)}
+    return part.model_copy(update={"extras": part.extras | {NAME: noted}})
+
+
 _MAX_BREAKPOINTS = 4
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
@@ -216,7 +280,7 @@ def required_start(turns: Sequence[list[ContentPart]]) -> tuple[int, int] | None
     start, signed = None, False
     for index, parts in enumerate(turns):
         for place, part in enumerate(parts):
-            if isinstance(part, OpaquePart) and is_summary(part):
+            if isinstance(part, OpaquePart) and part.is_summary:
                 start, signed = (index, place), signed or bool(part.data.get("signature"))
     return start if signed else None
 

@@ -15,7 +15,6 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 from pydantic.alias_generators import to_snake as snake_case
 
-from chatledger.context.pairing import AnyMessage
 from chatledger.errors import FormatError
 from chatledger.formats.shared.assembling import Assembler, Growing, grow, position, settled
 from chatledger.formats.shared.codec import (
@@ -38,7 +37,6 @@ from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
-    arguments_object,
     child,
     count,
     filled,
@@ -65,6 +63,8 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
+from chatledger.models.facts import dig, tells
+from chatledger.models.messages import AnyMessage, arguments_object
 
 NAME = "gemini"
 # What Google's docs say to put on a step's first call when Gemini did not write it.
@@ -198,6 +198,11 @@ def _accepts(part: ContentPart, role: Role) -> bool:
 
 
 CODEC = Codec(NAME, CallRules(re.compile(r".+"), in_call_order=True), _read, _write, _accepts)
+
+
+@tells("lacks_call_id")
+def _lacks_call_id(result: AnyMessage) -> object:
+    return dig(result.extras, NAME, "no_id")
 
 
 _ROLES: dict[str, Role] = {

@@ -1,18 +1,13 @@
-"""The field types that all values share. Whatever passes them fits all three databases.
+"""A message as a model sees it and as a stored row, with its parts, calls and field types.
 
-Building a value from fields that were validated before they were stored.
-
-The pieces of a message: content parts and tool calls.
-
-`extras` on each holds, under a format's name, only what that format needs beyond the typed
-fields to write the piece back exactly. Other formats ignore it.
-
-A message as a model sees it, and as a stored row.
+Whatever passes these types fits all three databases. `extras` on a message, part or call holds,
+under a format's name, only what that format needs beyond the typed fields to write it back
+exactly. Everyone else learns from it only through the properties here (see `facts`).
 """
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Context, Decimal
 from operator import itemgetter, not_
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
@@ -28,9 +23,10 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import core_schema
+from pydantic_core import core_schema, from_json
 
 from chatledger.errors import InvalidInputError
+from chatledger.models.facts import dig, told
 
 MAX_INT64 = 2**63 - 1
 MAX_KEY_LENGTH = 255
@@ -144,10 +140,11 @@ _new = object.__new__
 _ALL_FIELDS: dict[type, set[str]] = {}
 
 
-def trusted(kind: type[V], fields: dict[str, Any]) -> V:
+def trusted(kind: type[V], fields: dict[str, Any], **state: Any) -> V:
     """A `kind` that takes `fields`, which must name all its fields, as they are.
 
-    It is built as unpickling builds it, several times quicker than by `model_construct`.
+    It is built as unpickling builds it, several times quicker than by `model_construct`. `state`
+    has pydantic's other attributes, such as `__pydantic_extra__`, where they are not the usual.
     """
     given = _ALL_FIELDS.get(kind) or _ALL_FIELDS.setdefault(kind, set(fields))
     value = _new(kind)
@@ -157,6 +154,7 @@ def trusted(kind: type[V], fields: dict[str, Any]) -> V:
             "__pydantic_fields_set__": given.copy(),
             "__pydantic_extra__": None,
             "__pydantic_private__": None,
+            **state,
         }
     )
     return value
@@ -170,7 +168,25 @@ class _Piece(Value):
     extras: JsonObject = Field(default_factory=dict)
 
 
-class MediaPart(_Piece):
+class _Part(_Piece):
+    @property
+    def is_summary(self) -> bool:
+        """Whether this is a provider's or a framework's own summary of all that came before it."""
+        return isinstance(self, OpaquePart) and sums_up(self.data)
+
+    @property
+    def cache_marks(self) -> dict[str, Any]:
+        """The `extras` that whatever stands in for this part needs, to keep a prompt cache."""
+        return told("cache_marks", self) or {}
+
+
+def sums_up(block: Any) -> bool:
+    """Whether a block is a "compaction". One that failed has no content, and stands for nothing."""
+    kind = dig(block, "type") or dig(block, "part_kind")
+    return kind == "compaction" and bool(block.get("content") or block.get("encrypted_content"))
+
+
+class MediaPart(_Part):
     """Holds base64 in `data`, or names stored bytes by `media_id`. `size` is how many they are."""
 
     type: str
@@ -185,14 +201,14 @@ class MediaPart(_Piece):
         return self
 
 
-class TextPart(_Piece):
+class TextPart(_Part):
     """Visible text."""
 
     type: Literal["text"] = "text"
     text: Text = ""
 
 
-class ImageUrlPart(_Piece):
+class ImageUrlPart(_Part):
     """An image that the provider fetches."""
 
     type: Literal["image_url"] = "image_url"
@@ -227,7 +243,7 @@ class FilePart(MediaPart):
     filename: Text = ""
 
 
-class ReasoningPart(_Piece):
+class ReasoningPart(_Part):
     """A model's reasoning. The `signature` is valid only in the format that `provider` names."""
 
     type: Literal["reasoning"] = "reasoning"
@@ -236,7 +252,7 @@ class ReasoningPart(_Piece):
     provider: Text = ""
 
 
-class OpaquePart(_Piece):
+class OpaquePart(_Part):
     """A block that only the format named by `provider` understands, kept whole."""
 
     type: Literal["opaque"] = "opaque"
@@ -258,6 +274,42 @@ class ToolCall(_Piece):
     name: Text = ""
     arguments: Text = ""
 
+    @property
+    def is_async(self) -> bool:
+        """Whether the conversation may go on before this call's result has come."""
+        return bool(self.extras and told("is_async", self))
+
+    @property
+    def takes_free_text(self) -> bool:
+        """Whether the tool is a custom or built-in one, whose input need not be a JSON object."""
+        return bool(self.extras and told("takes_free_text", self))
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """The object that `text` spells in strict JSON, which has no NaN, or None."""
+    try:
+        value = json_copy(from_json(text))
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """A call's arguments for whoever takes only an object. Other text is wrapped in one."""
+    value = json_object(arguments or "{}")
+    return {"arguments": arguments} if value is None else value
+
+
+class Source(Value):
+    """Something that a reply cites. `span` is where in its `text`, as a slice's start and stop.
+
+    A document that was sent with the request has a `title`, if any, and no `url`.
+    """
+
+    url: Text = ""
+    title: Text = ""
+    span: tuple[Int64, Int64] | None = None
+
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Status = Literal["complete", "streaming", "interrupted"]
@@ -265,6 +317,9 @@ FinishReason = Literal["", "stop", "length", "tool_calls", "filtered", "other"]
 # The finish reason that `stop_message` sets. A writer sets it only on a complete reply.
 STOPPED: FinishReason = "other"
 INSTRUCTION_ROLES = ("system", "developer")
+OWN = (
+    "chatledger"  # The entry of a message's `extras` that belongs to no format, and is never sent.
+)
 
 
 def visible_text(content: str, parts: list[ContentPart]) -> str:
@@ -328,14 +383,62 @@ class _Body(Value):
 
     @property
     def text(self) -> str:
-        """The visible text: the text parts, a line each, or else `content`."""
-        return visible_text(self.content, self.parts) if self.parts else self.content
+        """The visible text: the text parts, or else `content`.
+
+        Each part starts a line, unless only a citation parts it from the one before.
+        """
+        if not (self.parts or self.extras):
+            return self.content
+        return told("text", self) or visible_text(self.content, self.parts)
 
     @property
     def reasoning(self) -> str:
         """The readable reasoning: the reasoning parts, a line each, or `reasoning_content`."""
         texts = [part.text for part in self.parts if isinstance(part, ReasoningPart) and part.text]
         return "\n".join(texts) if texts else self.reasoning_content
+
+    @property
+    def sources(self) -> list[Source]:
+        """What a reply cites, in the provider's order. A URL is the provider's word, unchecked."""
+        kept = dig(self.extras, OWN, "sources")
+        if not isinstance(kept, list):
+            return told("sources", self) or []
+        try:
+            return [Source.model_validate(source) for source in kept]
+        except ValidationError:  # An imported file's notes may have any shape.
+            return []
+
+    @property
+    def error(self) -> str:
+        """Why a reply was interrupted, in its provider's words. No format sends it on."""
+        return error if isinstance(error := dig(self.extras, OWN, "error"), str) else ""
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a tool's result leaves its call open for more results."""
+        return bool(self.extras and told("is_running", self))
+
+    @property
+    def lacks_call_id(self) -> bool:
+        """Whether a result named only its tool. Its `tool_call_id` is then empty or made up."""
+        return not self.tool_call_id or bool(self.extras and told("lacks_call_id", self))
+
+    @property
+    def holds_summary(self) -> bool:
+        """Whether the message has a provider's or a framework's summary of what came before it."""
+        if self.parts and any(part.is_summary for part in self.parts):
+            return True
+        return bool(self.extras and told("holds_summary", self))
+
+    @property
+    def unread_parts(self) -> list[Any]:
+        """The JSON of what a framework sends with this message, and no typed field holds."""
+        return told("unread_parts", self) or []
+
+    @property
+    def drawn_images(self) -> list[str]:
+        """The URLs of pictures that a model drew, where a stored row has no part for them."""
+        return (self.extras and told("drawn_images", self)) or []
 
 
 class ChatMessage(_Body):
@@ -398,6 +501,26 @@ class Message(_Counts, _Body):
         counts = {name: fields[name] for name in _COUNT_FIELDS}
         body = {name: fields[name] for name in _BODY_FIELDS}
         return ChatMessage(**body, usage=Usage(**counts) if has_usage(counts) else None)
+
+
+AnyMessage = ChatMessage | Message
+
+
+def keep_sources(message: AnyMessage, sources: Iterable[Source]) -> None:
+    """Give a message sources that its format's notes do not hold."""
+    if kept := [source.model_dump(mode="json", exclude_defaults=True) for source in sources]:
+        _keep(message, sources=kept)
+
+
+def keep_error(message: AnyMessage, error: str) -> None:
+    """Give a message the reason for its interruption."""
+    if error:
+        _keep(message, error=error)
+
+
+def _keep(message: AnyMessage, **facts: Any) -> None:
+    own = message.extras.get(OWN)
+    message.extras = message.extras | {OWN: own | facts if isinstance(own, dict) else facts}
 
 
 _BODY_FIELDS = tuple(_Body.model_fields)

@@ -35,7 +35,7 @@ from sqlalchemy.types import NullType
 
 from chatledger.context import Context, estimate_tokens
 from chatledger.context.blocks import has_thinking
-from chatledger.context.tokens import holds_summary, least_tokens
+from chatledger.context.tokens import least_tokens
 from chatledger.context.trimming import KEPT_PER_TOKEN, Horizon, Trimming
 from chatledger.context.values import CountTokens, Entry, Thinking, Unanswered
 from chatledger.context.window import Window, split_head
@@ -247,7 +247,7 @@ class Reader:
     def _stand_in(self, row: Sized, entry: Entry, horizon: Horizon) -> Entry:
         message = entry.message
         stand_in = message.model_copy(update={"content": HOLE})
-        if holds_summary(message) or (message.role == "tool" and self.trimming.max_result_tokens):
+        if message.holds_summary or (message.role == "tool" and self.trimming.max_result_tokens):
             text = media = 0
         elif row.parts:  # A reply's parts may be thinking, which is not always sent.
             text, media = 0, row.parts * (message.role != "assistant" and not horizon.hides(entry))
@@ -342,7 +342,7 @@ def _sent(entries: list[Entry], unread: list[int], context: Context) -> list[int
     return [
         index
         for index in unread
-        if not any(index in gap for gap in gaps) or holds_summary(entries[index].message)
+        if not any(index in gap for gap in gaps) or entries[index].message.holds_summary
     ]
 
 

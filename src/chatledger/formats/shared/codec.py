@@ -20,18 +20,14 @@ from operator import attrgetter
 
 from pydantic_core import to_json
 
-from chatledger.context.blocks import interrupted, last_fallback, without_declined
+from chatledger.context.blocks import interrupted
 from chatledger.context.pairing import (
-    AnyMessage,
     Pair,
-    drawn_images,
-    is_async,
     later_results,
     pair_as_written,
     pair_calls,
     with_later,
 )
-from chatledger.context.tokens import is_summary
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.media import image_at, respell, translated
 from chatledger.formats.shared.notes import (
@@ -65,7 +61,8 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.messages import INSTRUCTION_ROLES, has_references
+from chatledger.models.facts import less
+from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, has_references
 
 _INDEX = attrgetter("index")
 _PINS = frozenset({"keep_id", "unanswered", "orphan", "in_place"})
@@ -158,7 +155,7 @@ def arrange(
     for pair in pairs:
         steps[pair.caller].calls.append(pair.call)
         anchor = _anchor(messages, pair, rules)
-        may_wait = rules.async_calls and is_async(pair.call)
+        may_wait = rules.async_calls and pair.call.is_async
         if pair.result is not None:
             results[anchor] += _answer(pair, steps, format_name, rules, may_wait)
         elif pair.caller < last_round and not (
@@ -353,11 +350,14 @@ class Codec:
         return self._less_declined(message) if message.parts else message
 
     def _less_declined(self, message: AnyMessage) -> AnyMessage:
-        if (mended := without_declined(message)) is message:
-            return message
-        end = last_fallback(message)
-        is_pinned = end is not None and notes(message.parts[end], self.name).get("verbatim")
-        return message if is_pinned else mended
+        pinned = (
+            p for p in message.parts if p.type == "opaque" and p.data.get("type") == "fallback"
+        )
+        return (
+            message
+            if any(notes(p, self.name).get("verbatim") for p in pinned)
+            else less("declined", message)
+        )
 
     def _choose_parts(self, step: Step, losses: Losses) -> list[ContentPart]:
         """Fill `step.parts`, and return the parts of a result that only a user may show."""
@@ -366,7 +366,7 @@ class Codec:
             losses.add(step.index, _KINDS["reasoning"])
         parts = unfold(step.message, self.name)
         if step.message.extras and self.name != "openai_chat":  # There they keep their own key.
-            parts += [image_at(url, "") for url in drawn_images(step.message)]
+            parts += [image_at(url, "") for url in step.message.drawn_images]
         for given in parts:
             part = self._accepted(given, step.role)
             if part is not None:
@@ -520,7 +520,8 @@ def group(codec: Codec, steps: list[Step], instructions: list[Step]) -> list[Tur
             turns.append([step])
     model_opens = len(turns) > 1 and steps[0].role == "assistant"
     if model_opens and not (
-        notes(steps[0].message, codec.name).get("opens") or any(map(is_summary, steps[0].parts[:1]))
+        notes(steps[0].message, codec.name).get("opens")
+        or any(p.is_summary for p in steps[0].parts[:1])
     ):
         turns.insert(0, [opening()])
     return turns

@@ -20,10 +20,10 @@ from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from chatledger.context.pairing import AnyMessage, dig, unread_parts
 from chatledger.formats.shared.wire import Json, child, filled, new_text, set_fields
 from chatledger.models import ContentPart, ToolCall
-from chatledger.models.messages import INSTRUCTION_ROLES
+from chatledger.models.facts import dig
+from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage
 
 
 class Note(NamedTuple):
@@ -287,7 +287,7 @@ def voice(message: AnyMessage) -> None:
     """Release 0.1.0 stored Pydantic AI's speech and summaries as empty system messages."""
     if message.role != "system" or message.content:
         return
-    said = (dig(p, _WORDS.get(str(dig(p, "part_kind")), "")) for p in unread_parts(message))
+    said = (dig(p, _WORDS.get(str(dig(p, "part_kind")), "")) for p in message.unread_parts)
     if words := [text for text in said if isinstance(text, str) and text]:
         set_fields(message, role="user", content="\n".join(words))
         note(message, "pydantic_ai", voiced=True)

@@ -14,10 +14,10 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from chatledger.context.pairing import AnyMessage
 from chatledger.errors import ChatLedgerWarning, FormatError
 from chatledger.models import ChatMessage, Role, TextPart, ToolCall
-from chatledger.models.messages import MAX_JSON_DEPTH, trusted, well_formed
+from chatledger.models.messages import MAX_JSON_DEPTH, AnyMessage, trusted, well_formed
+from chatledger.models.messages import arguments_object as arguments_object
 
 Json = dict[str, Any]
 
@@ -131,12 +131,6 @@ def from_json(text: str) -> Any:
         return plain(json.loads(text))
     except (ValueError, RecursionError, FormatError):
         return None
-
-
-def arguments_object(arguments: str) -> Json:
-    """A call's arguments for a provider that takes only an object. Other text is wrapped."""
-    value = from_json(arguments)
-    return value if isinstance(value, dict) else filled(arguments=arguments)
 
 
 def legal_name(name: str, length: int = 64) -> str:

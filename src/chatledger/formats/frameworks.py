@@ -1,0 +1,61 @@
+"""Reads the notes of the frameworks' adapters, and what gateways add in any format.
+
+A stored row must mean the same in a process that imports no adapter, so its readers are here.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+from chatledger.models import ContentPart
+from chatledger.models.facts import dig, removes, tells
+from chatledger.models.messages import AnyMessage, sums_up
+
+_Path = tuple[str | int, ...]
+
+# Where the formats and the adapters keep what a gateway added to a part, and to a message.
+_OPENROUTER: list[_Path] = [
+    ("openai_chat", "keys"),
+    ("openai_responses", "keys"),
+    ("pydantic_ai", "shape", 0, "provider_details"),
+    ("langchain", "shape", 0),
+]
+_LITELLM: list[_Path] = [
+    ("openai_chat", "keys"),
+    ("openai_chat", "keys", "provider_specific_fields"),
+    ("langchain", "fields", 0, "additional_kwargs"),
+]
+
+
+@removes("thinking")
+def _thoughtless(message: AnyMessage) -> AnyMessage:
+    parts = [part for part in message.parts if not _is_thinking(part)]
+    extras = message.extras if message.role == "assistant" else {}
+    paths = [p for p in _LITELLM if p[0] in extras and dig(extras, *p, "thinking_blocks")]
+    if len(parts) == len(message.parts) and not paths:
+        return message
+    extras = deepcopy(message.extras)
+    for path in paths:
+        del dig(extras, *path)["thinking_blocks"]
+    return message.model_copy(update={"parts": parts, "reasoning_content": "", "extras": extras})
+
+
+def _is_thinking(part: ContentPart) -> bool:
+    """OpenRouter names the model's maker in `format`."""
+    if part.type != "reasoning":
+        return False
+    makers = (dig(part.extras, *path, "format") for path in _OPENROUTER)
+    return part.provider == "anthropic" or any(str(m).startswith("anthropic") for m in makers)
+
+
+@tells("unread_parts")
+def _unread_parts(message: AnyMessage) -> list[Any]:
+    parts = dig(message.extras, "pydantic_ai", "fields", 0, "parts")
+    return [dig(placed, 1) for placed in parts] if isinstance(parts, list) else []
+
+
+@tells("holds_summary")
+def _holds_summary(message: AnyMessage) -> bool:
+    if "pydantic_ai" not in message.extras:
+        return False
+    kind = dig(message.extras, "pydantic_ai", "part", 0, "part_kind")
+    return kind == "compaction" or any(map(sums_up, _unread_parts(message)))
