@@ -1,14 +1,17 @@
-"""After an edit the old text is nowhere in the message, whichever decoder made it."""
+"""An edit drops what was derived from the old text, and a redaction all that was said."""
 
 import pytest
+from google.adk.events import Event
 from langchain_core import messages as lc
 from langchain_core.documents import Document
 from pydantic_ai import messages as ai
 
 from chatledger import ChatMessage, Message, TextPart, formats
-from chatledger.formats.shared.edits import edited_fields
+from chatledger.formats.shared.edits import edited_fields, redacted_fields
 from chatledger.integrations import langchain, pydantic_ai
+from chatledger.integrations.adk import events
 from chatledger.transfer import history_format as history
+from tests.formats import rules
 from tests.formats import samples as s
 
 OLD = "my PIN is 4921"
@@ -44,25 +47,35 @@ def ai_reply(*parts, **fields):
 TEXTS = [
     chat(s.assistant(OLD, refusal=OLD, audio={"id": "a", "transcript": OLD})),
     chat(s.assistant('{"pin":4921}', parsed=ARGS)),
-    chat(s.user([s.text("Hi"), s.text(OLD, original=OLD)])),
     responses(s.item_message() | {"content": [s.text(OLD, "output_text", logprobs=LOGPROBS)]}),
-    responses(s.item_result(output=OLD, provider_data={"raw": f"<r>{OLD}</r>"})),
     anthropic(s.assistant([s.text(OLD, citations=[{"cited_text": "4921"}])])),
+    anthropic(s.user([IMAGE, s.text(OLD, citations=[{"cited_text": "4921"}])])),
+    lc_reply(OLD, response_metadata={"logprobs": LOGPROBS}, additional_kwargs={"refusal": OLD}),
+    lc_reply([s.text(OLD, annotations=[{"cited_text": OLD}])], additional_kwargs={"parsed": ARGS}),
+    ai_reply(ai.TextPart(OLD, provider_name="a", provider_details={"logprobs": LOGPROBS})),
+]
+# No format knows what these copies are, so only a redaction removes them.
+UNKNOWN = [
+    chat(s.user([s.text("Hi"), s.text(OLD, original=OLD)], **{OLD: 1})),
+    responses(s.item_result(output=OLD, provider_data={"raw": f"<r>{OLD}</r>"})),
     anthropic(s.user([IMAGE, s.text(OLD, original=OLD)])),
     gemini({"text": OLD, "partMetadata": {"draft": OLD}}),
-    lc_reply(OLD, response_metadata={"logprobs": LOGPROBS}, additional_kwargs={"refusal": OLD}),
-    (langchain, [lc.ToolMessage(f"Found: {OLD}", tool_call_id="c", artifact=[Document(OLD)])]),
-    ai_reply(ai.TextPart(OLD, provider_name="a", provider_details={"logprobs": LOGPROBS})),
+    (langchain, [lc.ToolMessage("Found", tool_call_id="c", artifact={OLD: (Document(OLD),)})]),
     (pydantic_ai, [ai.ModelRequest([ai.ToolReturnPart("f", ARGS, "c", metadata=ARGS)])]),
+    (pydantic_ai, [ai.ModelRequest([ai.UserPromptPart("Hi")], metadata={"first": OLD})]),
 ]
 REASONINGS = [
     chat(s.assistant(reasoning=OLD, reasoning_content=OLD)),
     chat(s.assistant(reasoning=f"{OLD}\n", reasoning_details=[s.text(OLD, "reasoning.text")])),
+    chat(s.assistant(reasoning_content=OLD, thinking_blocks=[s.thinking(OLD)])),
     responses(s.item_reasoning("rs_1", OLD, "so"), s.item_message()),
     anthropic(s.assistant([s.thinking(OLD), s.text("Hi")])),
-    gemini({"text": OLD, "thought": True}, {"text": "Hi"}),
+    gemini({"text": OLD, "thought": True}, {"text": "Hi", "thoughtSignature": "4921"}),
     lc_reply("Hi", additional_kwargs={"reasoning_content": OLD, "reasoning": OLD}),
-    ai_reply(ai.ThinkingPart(OLD), ai.TextPart("Hi"), provider_details={"raw": [OLD]}),
+    ai_reply(
+        ai.ThinkingPart(OLD, provider_name="a", provider_details={"raw_content": [OLD]}),
+        ai.TextPart("Hi"),
+    ),
 ]
 CALLS = [
     chat(s.assistant(None, tool_calls=[s.chat_call(arguments=ARGS)])),
@@ -73,7 +86,7 @@ CALLS = [
         tool_calls=[{"id": "c", "name": "f", "args": ARGS}],
         additional_kwargs={"function_call": {"name": "f", "arguments": SPELLED}},
     ),
-    ai_reply(ai.ToolCallPart("f", ARGS, "c", provider_name="a", provider_details={"b": SPELLED})),
+    ai_reply(ai.ToolCallPart("f", ARGS, "c")),
 ]
 
 
@@ -81,6 +94,12 @@ def edit(message, content=None, parts=None, reasoning=None, calls=None):
     if isinstance(message, ChatMessage):
         message = Message.from_model(message)
     return message.model_copy(update=edited_fields(message, content, parts, reasoning, calls, None))
+
+
+def redact(message):
+    if isinstance(message, ChatMessage):
+        message = Message.from_model(message)
+    return Message.model_validate(vars(message) | redacted_fields(message, "removed"))
 
 
 def assert_replaced(codec, edited, shown):
@@ -110,12 +129,29 @@ def test_old_arguments_are_gone(codec, source):
     assert_replaced(codec, edit(message, calls=calls), "removed")
 
 
-def test_a_history_file_keeps_its_other_fields_and_no_copy():
-    prompt = {"content": OLD, "draft": OLD, "mood": "fine", "chatledger": {"later": OLD}}
-    _, [message] = history.decode({"version": 1, "messages": [{"message": prompt}]}, "file")
-    edited = edit(message, "removed")
-    assert "4921" not in edited.model_dump_json()
-    assert edited.extras["history"]["fields"] == {"mood": "fine"}
+def test_an_edit_leaves_other_values_alone_whatever_words_they_share():
+    kept = {"topic": "shipping", "citations": 2, "first": "What does shipping cost?"}
+    wire = {"id": "k", "role": "user", "metadata": kept, "parts": [s.text(kept["first"])]}
+    [message] = formats.ai_sdk.decode([wire])
+    assert formats.ai_sdk.encode([edit(message, "Fee?")])["messages"][0]["metadata"] == kept
+    [message] = langchain.decode([lc.ToolMessage(OLD, tool_call_id="c", artifact=kept)])
+    assert langchain.encode([edit(message, "removed")])[0].artifact == kept
+
+
+def test_citations_stay_while_their_text_does():
+    cited = s.text("Hi", citations=[{"cited_text": "Hello"}])
+    [message] = formats.anthropic.decode({"messages": [s.assistant([s.thinking(), cited])]})
+    assert edit(message, "Hi").parts == message.parts
+    assert edit(message, reasoning="So").parts == message.parts[1:]
+    [other] = formats.anthropic.decode({"messages": [s.assistant("Bye")]})
+    assert edit(other, parts=message.parts).parts == message.parts
+
+
+def test_edited_reasoning_loses_its_signature():
+    [message] = formats.anthropic.decode({"messages": [s.assistant([s.thinking(), s.text("Hi")])]})
+    thought, text = message.parts
+    edited = edit(message, parts=[thought.model_copy(update={"text": "So"}), text])
+    assert (edited.reasoning, edited.parts[0].signature) == ("So", "")
 
 
 @pytest.mark.parametrize("others", [[], [s.text("Hi")], [IMAGE, s.text("Hi")]])
@@ -128,26 +164,68 @@ def test_cache_control_stays_under_anthropic_and_langchain(others):
     assert langchain.encode([edit(message, "removed")])[0].content == expected
 
 
-@pytest.mark.parametrize("word", ["success", "tool-return", "request", "ephemeral"])
-def test_a_word_that_also_steers_the_framework_stays_there(word):
-    part = ai.ToolReturnPart("f", word, "c", metadata=s.CACHE)
-    [message] = pydantic_ai.decode([ai.ModelRequest([part])])
-    part.content = "removed"
-    assert pydantic_ai.encode([edit(message, "removed")])[0].parts == [part]
-
-
-@pytest.mark.parametrize(("text", "stays"), [("Sum up the tide tables", True), ("Sum up", False)])
-def test_words_that_the_text_quotes_stay_for_as_long_as_it_does(text, stays):
-    source = {"type": "url", "url": "https://example.com/a.pdf"}
-    document = {"type": "document", "source": source, "context": "the tide tables"}
-    turn = s.user([document, s.text("Summ up the tide tables")])
-    [message] = formats.anthropic.decode({"messages": [turn]})
-    [sent] = formats.anthropic.encode([edit(message, text)])["messages"]
-    assert ("context" in sent["content"][0]) == stays
-
-
 def test_the_store_keeps_no_old_text(chats):
     chats.create_session(key="s")
     [stored] = chats.append("s", *formats.openai_chat.decode(REASONINGS[0][1]))
     chats.update_message("s", stored.message_id, reasoning_content="removed")
     assert "4921" not in str([(m.extras, m.reasoning) for m in chats.list_messages("s")])
+
+
+@pytest.mark.parametrize(("codec", "source"), [*TEXTS, *UNKNOWN, *REASONINGS, *CALLS])
+def test_a_redaction_leaves_nothing(codec, source):
+    [message] = codec.decode(source)
+    redacted = redact(message)
+    assert_replaced(codec, redacted, "removed")
+    assert [(c.id, c.name) for c in redacted.tool_calls] == [
+        (c.id, c.name) for c in message.tool_calls
+    ]
+    assert redacted_fields(redacted, "removed") == {}
+
+
+def test_a_redaction_leaves_nothing_in_a_hosts_extras_or_a_files():
+    prompt = {"content": OLD, "draft": OLD, "id": 7, "chatledger": {"later": OLD}}
+    _, [message] = history.decode({"version": 1, "messages": [{"message": prompt}]}, "file")
+    message.extras |= {OLD: OLD, "gemini": OLD, "adk": {"fields": [OLD]}, "langchain": [OLD]}
+    assert "4921" not in redact(message).model_dump_json()
+    assert redact(message).extras["history"]["fields"] == {"id": 7}
+
+
+def test_frameworks_know_a_redacted_message_as_the_same():
+    usage = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
+    reply = lc.AIMessage(OLD, id="a", response_metadata={"model_name": "m"}, usage_metadata=usage)
+    [back] = langchain.encode(map(redact, langchain.decode([reply])))
+    assert back == reply.model_copy(update={"content": "removed"})
+
+    part = ai.RetryFeedbackPart(OLD, retry=ai.RetryInfo("model_retry"))
+    request = ai.ModelRequest([part, ai.ToolReturnPart("f", OLD, "c")], run_id="r")
+    [back] = pydantic_ai.encode(map(redact, pydantic_ai.decode([request])))
+    request.parts[0].content = request.parts[1].content = "removed"
+    assert back == request
+
+    def event(text, **fields):
+        content = {"role": "model", "parts": [{"text": text}]}
+        return Event(id="e", timestamp=1, author="bot", branch="b", content=content, **fields)
+
+    stored = event(OLD, custom_metadata=ARGS, actions={"state_delta": {"answer": OLD}})
+    rows = events.to_messages(events.to_json(stored))
+    assert events.to_events(list(map(redact, rows)), "other") == [event("removed")]
+
+
+def is_valid(name, payload):
+    try:
+        rules.check(name, payload, may_end_open=True)
+    except (AssertionError, LookupError, TypeError):
+        return False
+    return True
+
+
+@pytest.mark.filterwarnings("ignore::chatledger.errors.ChatLedgerWarning")
+@pytest.mark.parametrize("source", ["openai_chat", "anthropic", "gemini"])
+def test_a_valid_history_stays_valid_whichever_message_is_redacted(source):
+    for payload in s.REQUESTS[source].values():
+        messages = getattr(formats, source).decode(payload)
+        for name in rules.FORMATS:
+            encode = getattr(formats, name).encode
+            for index in range(len(messages) * is_valid(name, encode(messages))):
+                history = [*messages[:index], redact(messages[index]), *messages[index + 1 :]]
+                rules.check(name, encode(history), may_end_open=True)
