@@ -8,13 +8,12 @@ The Vercel AI SDK's UI messages, which `useChat` sends and shows, and their stre
 """
 
 import json
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from types import MappingProxyType
 from typing import Any, overload
 
-from chatledger.context.pairing import AnyMessage, answered_calls
+from chatledger.context.pairing import answered_calls
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.assembling import sequel_key
 from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline, parse_data_url
@@ -60,7 +59,7 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.messages import STOPPED
+from chatledger.models.messages import STOPPED, AnyMessage
 
 NAME = "ai_sdk"
 
@@ -95,8 +94,7 @@ def encode_part(part: ContentPart, media_url: MediaUrl | None) -> Json:
 
 
 def _read_file(url: str, mime_type: str, filename: str) -> ContentPart:
-    typed = re.sub("^data:;", lambda _: f"data:{mime_type or _ANY_FILE};", url)
-    inline_type, data = parse_data_url(typed)
+    inline_type, data = parse_data_url(url, mime_type or _ANY_FILE)
     if data:
         part = inline(data, inline_type)
         return part.model_copy(update={"filename": filename}) if part.type == "file" else part

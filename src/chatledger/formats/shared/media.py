@@ -1,13 +1,8 @@
-"""Images, sound and files: their spellings, and what can pass from one provider to another.
-
-Opaque blocks that mean something outside the format or the framework that stored them.
-"""
+"""Images, sound, files and summaries: what can pass from one provider to another, and how."""
 
 import base64
 import re
 
-from chatledger.context.pairing import dig
-from chatledger.context.tokens import is_summary
 from chatledger.formats.shared.wire import Json, filled, string
 from chatledger.models import (
     AudioPart,
@@ -18,20 +13,19 @@ from chatledger.models import (
     OpaquePart,
     TextPart,
 )
+from chatledger.models.encoded import PDF as PDF
+from chatledger.models.encoded import WEB_IMAGES, bare_type, shown_type, to_data_url
+from chatledger.models.encoded import parse_data_url as parse_data_url
+from chatledger.models.encoded import standard_base64 as standard_base64
+from chatledger.models.facts import dig
 
-PDF = "application/pdf"
 ANY_IMAGE = "image/*"  # An upload that is known only to be an image.
-WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 OPENAI = ("openai", "openai_chat", "openai_responses")  # These share their uploads.
 
-_IMAGE_STARTS = dict(zip(("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR"), WEB_IMAGES, strict=True))
-
-_DATA_URL = re.compile(r"data:([^,]*);base64,")
 _PUBLIC_URL = re.compile(
     r"https?://(?!(generativelanguage\.googleapis\.com|(www\.|m\.)?youtube\.com|youtu\.be)/)",
     re.IGNORECASE,
 )
-_TO_STANDARD = str.maketrans("-_", "+/")
 # Not `mimetypes`, whose answers differ by machine: a stored remainder must fit everywhere.
 _TYPES = {
     ".pdf": PDF,
@@ -54,17 +48,7 @@ _TYPES = {
 
 
 def data_url(part: ImagePart | FilePart) -> str:
-    return f"data:{part.mime_type};base64,{part.data}" if part.mime_type else part.data
-
-
-def parse_data_url(url: str) -> tuple[str, str]:
-    """The MIME type and the base64 of a data URL; both empty for any other."""
-    match = _DATA_URL.match(url)
-    return (match[1], standard_base64(url[match.end() :])) if match and match[1] else ("", "")
-
-
-def standard_base64(data: str) -> str:
-    return data.translate(_TO_STANDARD)
+    return to_data_url(part.mime_type, part.data) if part.mime_type else part.data
 
 
 def image_at(url: str, detail: str) -> ImagePart | ImageUrlPart:
@@ -106,9 +90,8 @@ def is_web_image(part: ImagePart) -> bool:
 
 def true_type(part: ImagePart) -> str:
     """The MIME type that an image's first bytes show, or else the one that it claims."""
-    for start, mime_type in _IMAGE_STARTS.items():
-        if part.data.startswith(start):
-            return mime_type
+    if (shown := shown_type(part.data)) in WEB_IMAGES:
+        return shown
     return "image/jpeg" if part.mime_type == "image/jpg" else part.mime_type
 
 
@@ -145,6 +128,8 @@ def respell(part: ContentPart) -> ContentPart:
     match part:
         case ImageUrlPart():
             return image_at(part.url, part.detail)
+        case ImagePart() | AudioPart() | FilePart() if ";" in part.mime_type:
+            return part.model_copy(update={"mime_type": bare_type(part.mime_type)})
         case ImagePart():
             return part.model_copy(update={"mime_type": true_type(part)})
         case FilePart(mime_type="" | "application/octet-stream") if guessed := guess_type(
@@ -180,7 +165,7 @@ def native_summary(part: OpaquePart) -> tuple[str, Json]:
 
 def translated(part: OpaquePart, format_name: str) -> ContentPart | None:
     """Another's block as this format can send it: a summary natively or as text, and sound."""
-    if is_summary(part):
+    if part.is_summary:
         writer, block = native_summary(part)
         if writer == format_name:
             return OpaquePart(provider=writer, data=block)
