@@ -23,8 +23,13 @@ class Entry:
     deleted_at: int = 0
     archived_by: int = 0  # The number of the compaction; 0 while not archived.
     place: tuple[int, int] = (0, 0)  # The position and, for a summary, its compaction.
+    kept: int = 0  # A summary leaves the instructions up to this position active.
     purged: bool = False
     id: int = 0  # What the store calls it.
+
+    @property
+    def is_instruction(self):
+        return self.role == "system" and not self.is_summary
 
 
 @dataclass
@@ -58,6 +63,9 @@ class Chat:
         """No rule says which line keeps a deleted summary. test_variants.py restores those."""
         return [i for i in items if not (self.branched and i.is_summary and i.deleted_at)]
 
+    def spared(self, through):
+        return [e for e in self.entries if e.is_instruction and e.place[0] <= through]
+
     def archive(self, cut, spared):
         self.compactions += 1
         for entry in self.entries[:cut]:
@@ -76,8 +84,11 @@ class Chat:
         if strays := [entry for entry in rest if entry.archived_by]:
             self.undo(strays[-1].archived_by)
             self.settle()
-        elif summaries and self.active[len(self.instructions)] is not summaries[-1]:
-            self.archive(cut, self.instructions)
+        elif summaries:
+            for entry in (spared := self.spared(summaries[-1].kept)):
+                entry.archived_by = 0
+            if any(entry in self.active and entry not in spared for entry in self.entries[:cut]):
+                self.archive(cut, spared)
 
     def visible(self, index):
         if self.everything[index].deleted_at:
@@ -89,13 +100,12 @@ class Chat:
         shared = (e for e in self.left[aside] if e in self.line and not e.is_summary)
         return max((entry.place[0] for entry in shared), default=0)
 
-    def rivals(self, entry, *, past_deleted):
-        """The ids of the visible messages that follow the same message as this one."""
+    def rivals(self, entry):
+        """The ids of the visible messages that follow the same visible message as this one."""
 
         def parent(child):
             ahead = [e for e in self.left.get(child, self.line) if e.place < child.place]
-            spoken = [e for e in ahead if not e.is_summary and not (past_deleted and e.deleted_at)]
-            return spoken[-1:]
+            return [e for e in ahead if not e.is_summary and not e.deleted_at][-1:]
 
         shown = (e for e in self.everything if not e.deleted_at and not e.is_summary)
         return {other.id for other in shown if parent(other) == parent(entry)}
@@ -168,7 +178,10 @@ class Model:
         spared = chat.instructions if keep_instructions else []
         if any(e in spared or (e.is_summary and e in chat.active) for e in chat.entries[cut:]):
             raise InvalidInputError
-        chat.archive(cut, spared)
+        opening = takewhile(lambda e: e not in chat.active or e in spared, chat.entries)
+        kept = (e.place[0] for e in opening if e.is_instruction and not e.archived_by)
+        summary.kept = max(kept, default=0) if keep_instructions else 0
+        chat.archive(cut, chat.spared(summary.kept))
         summary.place = chat.entries[cut - 1].place[0] if cut else 0, chat.compactions
         summary.cost = PRICE if summary.role == "assistant" else None
         chat.line = sorted([*chat.line, summary], key=lambda entry: entry.place)
@@ -178,13 +191,7 @@ class Model:
         chat = self._chat(key)
         if (first := chat.visible(index)).is_summary or first in chat.left:
             raise InvalidInputError
-        ahead = [entry for entry in chat.entries[:index] if not entry.deleted_at]
-        since = max((entry.place[0] for entry in ahead if not entry.is_summary), default=0)
-        # Deleted messages just ahead go with it, as far back as where its siblings part.
-        partings = (chat.parting(entry) for entry in chat.left if not entry.is_summary)
-        siblings = [parting for parting in partings if since <= parting < first.place[0]]
-        end = max(siblings, default=ahead[-1].place[0] if ahead else 0)
-        chat.change_line({e: e.archived_by for e in chat.line if e.place[0] <= end})
+        chat.change_line({e: e.archived_by for e in chat.line if e.place < first.place})
         chat.updated_at = self.clock.now
 
     def switch_variant(self, key, index):
@@ -198,9 +205,10 @@ class Model:
     def rewind(self, key, index):
         chat = self._chat(key)
         undone = chat.visible(index).archived_by
-        end = chat.entries[index].place[0]
-        lines = [chat.left[e] for e in chat.left if not e.is_summary and chat.parting(e) > end]
-        beyond = [entry for line in lines for entry in line if entry.place[0] > end]
+        following = (e for e in chat.entries[index + 1 :] if not (e.deleted_at or e.is_summary))
+        start = min((entry.place[0] for entry in following), default=float("inf"))
+        lines = [chat.left[e] for e in chat.left if not e.is_summary and chat.parting(e) >= start]
+        beyond = [entry for line in lines for entry in line if entry.place[0] >= start]
         self._delete(chat, chat.entries[index + 1 :] + beyond)
         for entry in chat.entries:
             if undone and entry.is_summary and entry.deleted_at:

@@ -156,15 +156,13 @@ def assert_covered(visible):
 
 
 def assert_variants(repo, key, chat, rng):
-    """Deleted messages blur a place, so the model gives bounds. Without any, the two are equal."""
     shown = [e for e in chat.everything if not e.deleted_at and not e.is_summary]
     page = repo.list_messages(key, include_compacted=True, variants=True)
     listed = {message.message_id: message.variants for message in page}
     for entry in rng.sample(shown, min(2, len(shown))):
         found = repo.list_variants(key, entry.id)
         ids = tuple(message.message_id for message in found)
-        least, most = (chat.rivals(entry, past_deleted=past) for past in (False, True))
-        assert least <= set(ids) <= most
+        assert set(ids) == chat.rivals(entry)
         expected = sorted((e for e in shown if e.id in ids), key=lambda e: e.place)
         assert [(m.message_id, m.aside) for m in found] == [
             (e.id, e in chat.left) for e in expected

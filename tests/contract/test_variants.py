@@ -1,10 +1,11 @@
 import random
 from contextlib import suppress
 from datetime import timedelta
+from itertools import takewhile
 
 import pytest
 
-from chatledger import ConflictError, InvalidInputError, NotFoundError, Usage
+from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Usage
 from tests.contract.helpers import assistant, chat, system, texts, user
 from tests.contract.test_against_model import SEEDS, assert_covered
 
@@ -187,3 +188,154 @@ def test_no_mix_of_changes_loses_a_message_or_leaves_one_uncovered(repo, connect
         if not message.is_summary:
             repo.switch_variant("chat", message.message_id)
             assert message.message_id in spoken(repo)
+
+
+class Tree:
+    """An oracle for deletes and restores: who follows whom, and what each summary stands for."""
+
+    def __init__(self):
+        self.path, self.deleted, self.instructions = [], set(), set()
+        self.parents, self.left, self.summaries = {}, {}, {}
+
+    def visible(self, ids):
+        return [i for i in ids if i not in self.deleted]
+
+    def go(self, path):
+        self.left |= dict.fromkeys(set(self.path) - set(path), self.path)
+        self.path = path
+
+    def rivals(self, one):
+        def parent(child):
+            above = self.parents[child]
+            return parent(above) if above in self.deleted else above
+
+        return [other for other in self.visible(self.parents) if parent(other) == parent(one)]
+
+    def check(self, repo):
+        assert spoken(repo) == self.visible(self.path)
+        active = repo.list_messages("chat")
+        expected = self.visible(self.path)
+        for summary in (m.message_id for m in active if m.is_summary):
+            ahead, kept = self.summaries[summary]
+            assert self.path[: len(ahead)] == ahead
+            expected = self.visible([*kept, summary, *self.path[len(ahead) :]])
+        assert [m.message_id for m in active] == expected
+        for message in repo.list_messages("chat", include_compacted=True, variants=True):
+            if not message.is_summary:
+                ids = list(message.variants or [message.message_id])
+                assert ids == self.rivals(message.message_id)
+
+
+def compact_somewhere(repo, tree, rng):
+    active = repo.list_messages("chat")
+    before = rng.choice([None, *(m.message_id for m in active if m.role != "system")])
+    keeps = rng.random() < 0.8
+    opening = takewhile(lambda i: i in tree.instructions or i in tree.deleted, tree.path)
+    kept = [i for i in opening if i in tree.instructions]
+    for earlier in (m.message_id for m in active if m.is_summary):
+        kept = tree.summaries[earlier][1]
+    summary = repo.compact_messages("chat", "S", before=before, keep_instructions=keeps)
+    ahead = tree.path[: tree.path.index(before)] if before else tree.path
+    tree.summaries[summary.message_id] = ahead, kept if keeps else []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_restored_message_is_back_in_its_place_on_every_line(repo, connect, seed):
+    rng, tree = random.Random(seed * 2 + connect.is_async), Tree()
+    chat(repo)
+    for step in range(90):
+        actions = ["append", "branch", "switch", "compact", "delete", "restore"]
+        action = rng.choices(actions, [4, 2, 3, 2, 3, 3])[0]
+        if action == "branch" and (shown := tree.visible(tree.path)):
+            repo.branch("chat", target := rng.choice(shown))
+            tree.go(tree.path[: tree.path.index(target)])
+        elif action == "switch" and (aside := tree.visible(tree.parents.keys() - set(tree.path))):
+            target = rng.choice(sorted(aside))
+            history = repo.list_messages("chat", before=target, include_compacted=True)
+            repo.switch_variant("chat", target)
+            tree.go(tree.left[target])
+            ahead = tree.visible(tree.path[: tree.path.index(target)])
+            assert [m.message_id for m in history if not m.is_summary] == ahead
+        elif action == "compact":
+            compact_somewhere(repo, tree, rng)
+        elif action == "delete" and (shown := tree.visible([*tree.parents, *tree.summaries])):
+            tree.deleted.add(repo.delete_message("chat", rng.choice(shown)).message_id)
+        elif action == "restore" and tree.deleted:
+            restored = repo.restore_message("chat", rng.choice(sorted(tree.deleted)))
+            tree.deleted.remove(restored.message_id)
+        else:
+            [new] = repo.append("chat", rng.choice([user, system])(str(step)))
+            tree.parents[new.message_id] = tree.path[-1] if tree.path else None
+            tree.instructions |= {new.message_id} if new.role == "system" else set()
+            tree.path = [*tree.path, new.message_id]
+        tree.check(repo)
+        if shown := tree.visible(tree.parents):
+            found = repo.list_variants("chat", anyone := rng.choice(shown))
+            assert [m.message_id for m in found] == tree.rivals(anyone)
+
+
+def test_a_compaction_that_is_done_again_keeps_the_same_instructions(repo):
+    greeting, rules, _, reply = chat(repo, assistant("hi"), system("rules"), "q", assistant("a"))
+    repo.delete_message("chat", greeting.message_id)
+    summary = repo.compact_messages("chat", "S")
+    repo.restore_message("chat", greeting.message_id)
+    for undo, redo, message in [
+        (repo.branch, repo.switch_variant, reply),
+        (repo.delete_message, repo.restore_message, summary),
+        (repo.delete_message, repo.restore_message, rules),
+    ]:
+        undo("chat", message.message_id), redo("chat", message.message_id)
+        assert line(repo) == ["rules", "S"]
+
+
+def test_instructions_that_were_deleted_during_a_compaction_come_back_active(repo):
+    rules, _ = chat(repo, system("rules"), "q")
+    repo.delete_message("chat", rules.message_id)
+    repo.compact_messages("chat", "S")
+    repo.restore_message("chat", rules.message_id)
+    assert line(repo) == ["rules", "S"]
+
+
+@pytest.mark.parametrize("page", [{}, {"last": 2}, {"limit": 2, "offset": 1}, {"variants": True}])
+def test_the_history_before_a_variants_message_is_what_a_switch_would_show(repo, page):
+    *_, b, _, old = chat(repo, system("rules"), *"abc", assistant("old"))
+    repo.compact_messages("chat", "shared", before=b.message_id)
+    question, target = regenerate(repo, old, user("q"), "deep")
+    repo.compact_messages("chat", "own", before=question.message_id)
+    regenerate(repo, target, "deeper")
+    regenerate(repo, b, "other")
+    repo.compact_messages("chat", "current")
+
+    def histories():
+        options = page | {"before": target.message_id}
+        pages = [repo.list_messages("chat", include_compacted=every, **options) for every in (0, 1)]
+        pages.append(repo.list_compacted_messages("chat", before=target.message_id))
+        return [[(m.text, m.variants) for m in found] for found in pages]
+
+    seen = histories()
+    repo.switch_variant("chat", target.message_id)
+    assert seen == histories()
+    assert line(repo, before=target.message_id) == ["rules", "own", "q"]
+
+
+def test_a_purged_messages_id_can_be_used_again(repo):
+    first, _ = chat(repo, Message(role="user", content="first", message_id=7), "rest")
+    repo.branch("chat", 7)
+    repo.delete_message("chat", 7)
+    repo.purge(deleted_for=timedelta(0))
+    repo.append("chat", first.model_copy(update={"content": "again"}))
+    repo.branch("chat", 7)
+    assert texts(repo.list_variants("chat", 7)) == ["rest", "again"]
+    repo.switch_variant("chat", 7)
+    assert line(repo) == ["again"]
+
+
+def test_a_variant_that_followed_a_purged_message_keeps_its_own_history(repo):
+    _, first = chat(repo, "q", "first")
+    gone, last = regenerate(repo, first, "gone", "last")
+    repo.branch("chat", last.message_id)
+    repo.delete_message("chat", gone.message_id)
+    repo.purge(deleted_for=timedelta(0))
+    for target in first, last:
+        repo.switch_variant("chat", target.message_id)
+        assert line(repo) == ["q", target.text]

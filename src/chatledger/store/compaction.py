@@ -1,11 +1,8 @@
 """Compaction: archive the start of the active history, and put a summary in its place.
 
-Compaction in two steps, so that no transaction is open while a model writes the summary.
-
-Which messages of a locked session are archived behind a summary.
-
 Each compaction has a later stamp than the one before, and gives it to the rows that it archives as
-their `compacted_at`. So undoing compactions is a comparison of stamps.
+their `compacted_at`. So undoing compactions is a comparison of stamps. A summary records which
+instructions it left active, so that it leaves the same ones whenever it is done again.
 """
 
 from collections.abc import Sequence
@@ -13,14 +10,14 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any, cast
 
-from sqlalchemy import and_
+from sqlalchemy import and_, or_, select
 
 from chatledger.context import CompactionPlan, estimate_tokens
 from chatledger.context.pairing import parts_a_round
 from chatledger.context.plans import fingerprint, to_summarise
 from chatledger.context.values import CountTokens, Entry
-from chatledger.db.schema import messages
-from chatledger.db.scope import Scope, now_ms
+from chatledger.db.schema import asides, forcing_index, messages
+from chatledger.db.scope import Scope, in_session, now_ms
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import ConflictError, InvalidInputError, NotFoundError
 from chatledger.models import Message
@@ -31,11 +28,13 @@ from chatledger.store.conditions import (
     ARCHIVED,
     DELETED,
     ON_LINE,
+    ORDER,
     UNARCHIVED,
     VISIBLE,
     Condition,
     after,
     ahead_of,
+    is_message,
     of_session,
 )
 from chatledger.store.context import to_entries
@@ -50,7 +49,14 @@ from chatledger.store.rows import (
     place_of,
     set_columns,
 )
-from chatledger.store.sessions import ZERO, SessionRow, find_session, lock_session, record_write
+from chatledger.store.sessions import (
+    ZERO,
+    SessionRow,
+    current_read,
+    find_session,
+    lock_session,
+    record_write,
+)
 
 
 class CompactionMethods(BaseRepository):
@@ -174,16 +180,20 @@ def compact(
     if parts_a_round(active[:cut], active[cut:]):
         raise InvalidInputError("`before` would part a tool call from its results")
 
+    active_summary(scope, row)  # What it kept cannot be told once it is archived.
     ahead = of_session(row.session_id)
     if cut < len(active):
         ahead &= ahead_of(place_of(outline(scope, row.session_id, active[cut].message_id)))
     position, _ = next(map(place_of, outlines(scope, ahead, ON_LINE, last=1)), (0, 0))
     # The summary of another line may stand there too.
     taken = outlines(scope, of_session(row.session_id), ahead_of((position + 1, 0)), last=1)
-    stamp = archive(scope, row, ahead, instructions)
+    through = _last_instruction(scope, row, active) if keep_instructions else 0
+    stamp = archive(scope, row, ahead, through)
 
     [summary] = stamped(scope, [draft], now_ms())
     last_id = free_ids(scope, row, [summary]) + 1
+    if summary.message_id and _names_a_line(scope, row, summary.message_id):
+        raise ConflictError("a variant began with that id; give the summary another")
     vars(summary).update(
         session_id=row.session_id,
         message_id=summary.message_id or last_id,
@@ -193,8 +203,15 @@ def compact(
         deleted_at=0,
     )
     insert(scope, row, [summary], [taken[0].tiebreak + 1 if taken else 1])
+    _record_kept(scope, row, summary.message_id, through)
     record_write(scope, row, edited=True, compacted_at=stamp, last_message_id=last_id)
     return summary
+
+
+def _names_a_line(scope: Scope, row: SessionRow, message_id: int) -> bool:
+    """A compaction that is set aside goes by its summary's id, which a purge may have freed."""
+    named = in_session(asides, row.session_id), asides.c.line == message_id
+    return bool(scope.scalars(current_read(scope, select(asides.c.line).where(*named))))
 
 
 def _entries(page: list[Placed]) -> list[Entry]:
@@ -211,16 +228,53 @@ def leading_instructions(active: Any) -> list[int]:
     return [message.message_id for message in leading]
 
 
-def archive(
-    scope: Scope, row: SessionRow, which: Condition, kept: list[int], stamp: int = 0
-) -> int:
-    """Archive all of `which` but the `kept` ids under `stamp` or a new one, and return that."""
+def is_kept(through: Any) -> Condition:
+    """The instructions that a summary with this `kept_through` leaves active."""
+    return and_(_c.position <= through, _c.role.in_(INSTRUCTION_ROLES), ~_c.is_summary)
+
+
+def archive(scope: Scope, row: SessionRow, which: Condition, through: int, stamp: int = 0) -> int:
+    """Archive `which`, but for the instructions up to the position `through`. Returns the stamp."""
     stamp = stamp or min(max(now_ms(), row.compacted_at + 1), MAX_INT64)
     # Deleted messages too, so that restoring one cannot put it ahead of the summary.
     for state in (ACTIVE, and_(DELETED, UNARCHIVED)):
-        others = _c.message_id.not_in(kept)
-        set_columns(scope, of_session(row.session_id), state, which, others, compacted_at=stamp)
+        covered = of_session(row.session_id), state, which, ~is_kept(through)
+        set_columns(scope, *covered, compacted_at=stamp)
     return stamp
+
+
+def active_summary(scope: Scope, row: SessionRow) -> Any:
+    """The outline of the active summary, if there is one, with its `kept_through` filled in.
+
+    A copy or an import of a summary lacks that, and it can be told only while it is active.
+    """
+    if not row.compacted_at:
+        return None
+    # Only instructions can be active ahead of it, so the search ends at once.
+    active = of_session(row.session_id), ACTIVE
+    query = select(*ORDER, *_c["message_id", "is_summary", "kept_through"]).where(*active)
+    query = query.where(or_(_c.is_summary, _c.role.not_in(INSTRUCTION_ROLES)))
+    query = forcing_index(query.order_by(*ORDER).limit(1), messages, "messages_state")
+    found = scope.execute(current_read(scope, query)).first()
+    if not (found and found.is_summary):
+        return None
+    if found.kept_through is not None:
+        return found
+    kept = outlines(scope, *active, ahead_of(place_of(found)), last=1)
+    _record_kept(scope, row, found.message_id, kept[0].position if kept else 0)
+    return active_summary(scope, row)
+
+
+def _record_kept(scope: Scope, row: SessionRow, summary_id: int, through: int) -> None:
+    set_columns(scope, is_message(row.session_id, summary_id), kept_through=through)
+
+
+def _last_instruction(scope: Scope, row: SessionRow, active: Sequence[Any]) -> int:
+    """The position at which the leading instructions end. A deleted one may yet be restored."""
+    count = len(leading_instructions(active))
+    end = active[count].position if count < len(active) else row.last_position
+    deleted = outlines(scope, of_session(row.session_id), DELETED, UNARCHIVED, is_kept(end), last=1)
+    return max((found.position for found in (*active[:count], *deleted)), default=0)
 
 
 def unarchive(scope: Scope, row: SessionRow, since: int, *which: Condition) -> None:
@@ -240,7 +294,7 @@ def retire_summaries(scope: Scope, row: SessionRow) -> None:
 def settle(scope: Scope, row: SessionRow) -> int:
     """Leave at most one summary active, with all archived messages ahead of it.
 
-    To be called when a summary or an archived message has come or gone. Returns the session's
+    To be called when a summary has come or gone, or a message has come back. Returns the session's
     latest stamp.
     """
     here = of_session(row.session_id)
@@ -251,7 +305,12 @@ def settle(scope: Scope, row: SessionRow) -> int:
         if not (stray := outlines(scope, here, VISIBLE, ARCHIVED, *uncovered, last=1)):
             break
         unarchive(scope, row, stray[0].compacted_at)
-    kept = leading_instructions(active)
-    if summary and active[len(kept)] != summary:
-        return archive(scope, row, ahead_of(place_of(summary)), kept)
+    if not summary:
+        return int(row.compacted_at)
+    if (through := summary.kept_through) is None:
+        through = _last_instruction(scope, row, active)
+    set_columns(scope, here, is_kept(through), ARCHIVED, compacted_at=0)
+    ahead = ahead_of(place_of(summary))
+    if outlines(scope, here, ACTIVE, ahead, ~is_kept(through), last=1):
+        return archive(scope, row, ahead, through)
     return int(row.compacted_at)

@@ -39,7 +39,7 @@ from chatledger.store.sessions import (
     to_session,
 )
 from chatledger.store.state import put_state, read_state
-from chatledger.store.variants import _reopen, entries
+from chatledger.store.variants import entries, reopen
 
 
 class CopyMethods(BaseRepository):
@@ -81,7 +81,7 @@ class CopyMethods(BaseRepository):
             edited_through=source.edited_through,
         )
         last_id = fork.last_message_id + copy_messages(scope, scope, fork, *copied, as_fork=True)
-        stamp = _reopen(scope, fork, end) if end else fork.compacted_at
+        stamp = reopen(scope, fork, end) if end else fork.compacted_at
         return to_session(record_write(scope, fork, last_message_id=last_id, compacted_at=stamp))
 
     @operation

@@ -1,7 +1,4 @@
-"""Reading a session's messages.
-
-Changing, deleting and restoring stored messages.
-"""
+"""Reading a session's messages, and editing, deleting and restoring them."""
 
 from collections.abc import Sequence
 
@@ -12,10 +9,13 @@ from chatledger.errors import InvalidInputError, NotFoundError
 from chatledger.formats.shared.edits import edited_fields
 from chatledger.models import ContentPart, Message, Session, Status, ToolCall
 from chatledger.models.messages import MAX_INT64, Int64, JsonObject, Text
-from chatledger.store.compaction import settle
+from chatledger.store.compaction import active_summary, settle
+from chatledger.store.conditions import NEWEST_FIRST, ORDER, VISIBLE, ahead_of, of_session
+from chatledger.store.conditions import after as behind
 from chatledger.store.media import move_out_of_table, with_media, with_media_if_readable
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, reads, writes
 from chatledger.store.rows import (
+    SELECT_MESSAGES,
     by_id,
     fetch,
     fetch_by_name,
@@ -25,6 +25,7 @@ from chatledger.store.rows import (
     move_media_of,
     no_such_message,
     outline,
+    place_of,
     rewrite,
     select_page,
     soft_delete,
@@ -37,7 +38,7 @@ from chatledger.store.sessions import (
     session_ids,
     to_session,
 )
-from chatledger.store.variants import add_variants
+from chatledger.store.variants import add_variants, history_of
 
 
 class MessageMethods(BaseRepository):
@@ -90,8 +91,9 @@ class MessageMethods(BaseRepository):
         """The active messages, oldest first: the first `limit` of them, the `last` so many, or all.
 
         `after` and `before` are message ids, and exclusive; a page found by them costs the same at
-        any depth. `offset` skips from the end that is counted from. With `variants`, each message
-        that has any lists in its `variants` the ids that stand in its place, oldest first.
+        any depth. `offset` skips from the end that is counted from. `before` a variant's message
+        gives that variant's history. With `variants`, each message that has any lists in its
+        `variants` the ids that stand in its place, oldest first.
 
         Without `load_media`, a part that is kept by reference has `media_id` and `size`, and no
         `data`.
@@ -182,7 +184,7 @@ class MessageMethods(BaseRepository):
 
         Deleting the active summary undoes its compaction.
         """
-        return _set_deleted(
+        return set_deleted(
             self._scope, lock_session(self._scope, session, expected_version), message_id, now_ms()
         )
 
@@ -191,7 +193,7 @@ class MessageMethods(BaseRepository):
         self, session: SessionRef, message_id: Id, *, expected_version: Int64 | None = None
     ) -> Message:
         """Undo a delete. A message that the active summary stands for comes back archived."""
-        return _set_deleted(
+        return set_deleted(
             self._scope, lock_session(self._scope, session, expected_version), message_id, 0
         )
 
@@ -259,29 +261,39 @@ def read_page(
     size = last if limit is None else limit
     by_key, newest_first = isinstance(session, str), last is not None
     shape = by_key, newest_first, bool(after), bool(before), compacted, include_deleted
+    size = MAX_INT64 - offset if size is None else min(size, MAX_INT64 - offset)
     found = fetch_listing(
         scope,
         select_page(*shape, scope.dialect.seeks_by_row, bool(offset)),
         session=session,
-        size=MAX_INT64 - offset if size is None else min(size, MAX_INT64 - offset),
+        size=size,
         skipped=offset,
         after=after,
         before=before,
     )
     if not found:  # Is the page empty, or does it name something that is not there?
         session_id = find_session(scope, session).session_id
-        for message_id in filter(None, (after, before)):
-            outline(scope, session_id, message_id, locked=False)
+        start, end = (n and outline(scope, session_id, n, locked=False) for n in (after, before))
+        if end and end.line:
+            which = [history_of(scope, session_id, end.line, compacted), ahead_of(place_of(end))]
+            which += [behind(place_of(start))] if start else []
+            query = SELECT_MESSAGES.where(of_session(session_id), *which)
+            query = query if include_deleted else query.where(VISIBLE)
+            query = query.order_by(*(NEWEST_FIRST if newest_first else ORDER))
+            found = fetch_listing(scope, query.limit(size).offset(offset))
     return found[::-1] if newest_first else found
 
 
-def _set_deleted(scope: Scope, row: SessionRow, message_id: int, deleted_at: int) -> Message:
+def set_deleted(scope: Scope, row: SessionRow, message_id: int, deleted_at: int) -> Message:
     # Deleting is the way past a message whose media is lost, so it must not depend on that.
     message = locked_message(scope, row.session_id, message_id, load_media=False)
     if bool(message.deleted_at) == bool(deleted_at):
         return with_media_if_readable(scope, message)
+    is_due = row.compacted_at and not message.aside and (message.is_summary or not deleted_at)
+    if is_due:
+        active_summary(scope, row)  # What it keeps cannot be told afterwards.
     message, stamp = rewrite(scope, row, message, {"deleted_at": deleted_at}), row.compacted_at
-    if not message.aside and (message.is_summary or (message.compacted_at and not deleted_at)):
+    if is_due:
         stamp = settle(scope, row)
         message = locked_message(scope, row.session_id, message_id, load_media=False)
     record_write(scope, row, edited=not message.compacted_at, compacted_at=stamp)

@@ -333,7 +333,7 @@ _PAGE_SIZE = 500
 _LOOKUP_SIZE = 1000
 _OUTLINE = select(
     *_c["position", "tiebreak", "message_id", "key", "role", "is_summary", "usage_stale"],
-    *_c["compacted_at", "deleted_at", "line"],
+    *_c["compacted_at", "deleted_at", "line", "kept_through"],
 )
 
 
@@ -537,7 +537,9 @@ def select_page(
 
 def _beside(side: str, by_key: bool, seeks_by_row: bool) -> Condition:
     """The messages on one side of the message that the parameter of that name gives."""
-    named = in_live_session(by_key), _c.message_id == bindparam(side)
+    named = [in_live_session(by_key), _c.message_id == bindparam(side)]
+    if side == "before":  # What is ahead of a variant's message is not a part of the current line.
+        named.append(ON_LINE)
 
     def of_named(*columns: Any) -> Any:
         return select(*columns).where(*named).correlate(None).scalar_subquery()

@@ -1,21 +1,15 @@
 """Variants: the lines that a session keeps when a reply is regenerated or a question edited.
 
-Making the current line follow a framework that removes and reorders messages.
-
-Setting the end of a locked session aside as a variant, and bringing a variant back.
-
 A session is a tree, of which one line is current. Positions grow along every line, so an append
 needs to know nothing of this: it continues the current line. A variant is a stretch of rows with
-the same `line`, and an entry in `asides` that says where it parts from which other line.
+the same `line`, and an entry in `asides` that says where it parts from which other line. A deleted
+message keeps its place in the tree, so that a restore puts it back on every line that had it.
 
 Summaries form a tree as well. A variant remembers the one that was active when it was left. A
 compaction that the current line does not have is undone, and its entry says how to redo it.
 
-Which messages stand in the same place: the "2 of 3" of a reply that was regenerated.
-
-Taking single messages of a locked session off the current line, and putting them at its end.
-
-A message that is aside in no variant has its own id for `line`, and no entry in `asides`.
+A message that `arrange_messages` sets aside is in no variant. It has its own id for `line`, and no
+entry in `asides`.
 """
 
 from bisect import bisect
@@ -23,22 +17,34 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, and_, case, exists, func, literal, or_, select, union_all
+from sqlalchemy import (
+    BigInteger,
+    Select,
+    and_,
+    case,
+    exists,
+    false,
+    func,
+    literal,
+    select,
+    union_all,
+)
 
 from chatledger.db.schema import asides, forcing_index, messages
 from chatledger.db.scope import Scope, in_session
 from chatledger.errors import InvalidInputError
 from chatledger.models import Message, Session
-from chatledger.models.messages import INSTRUCTION_ROLES, Int64, Key
+from chatledger.models.messages import INSTRUCTION_ROLES, MAX_INT64, Int64, Key
 from chatledger.store.compaction import (
+    active_summary,
     archive,
+    is_kept,
     leading_instructions,
     retire_summaries,
     settle,
     unarchive,
 )
 from chatledger.store.conditions import (
-    ACTIVE,
     NEWEST_FIRST,
     ON_LINE,
     ORDER,
@@ -67,10 +73,19 @@ from chatledger.store.sessions import (
     current_read,
     find_session,
     lock_session,
+    new_id,
     record_write,
     to_session,
 )
 from chatledger.store.state import put_state
+
+CURRENT, COMPACTION = 0, -1  # Values of `within`.
+_c = messages.c
+_a = asides.c
+_FLIPPED = -1 - _c.compacted_at  # Its own inverse, and negative while a row is aside.
+_SPOKEN = VISIBLE & ~_c.is_summary
+_AT_ONCE = 500
+_FREE = and_(ON_LINE, UNARCHIVED)
 
 
 class VariantMethods(BaseRepository):
@@ -96,8 +111,8 @@ class VariantMethods(BaseRepository):
         ids = same_place(
             scope, session_id, outline(scope, session_id, message_id, VISIBLE, locked=False)
         )
-        found = fetch_by_name(scope, session_id, ids, locked=False).values()
-        return sorted(found, key=lambda message: message.position)
+        found = fetch_by_name(scope, session_id, ids, locked=False)
+        return [found[name] for name in ids if name in found]
 
     @writes
     def switch_variant(
@@ -129,8 +144,8 @@ class VariantMethods(BaseRepository):
         if len({*ids, *aside}) < len(ids) + len(aside):
             raise InvalidInputError("name each message once, in `ids` or in `aside`")
         row = lock_session(scope, session, expected_version)
-        set_aside(scope, row, aside)
-        last_position = move_to_end(scope, row, ids)
+        _take_off_line(scope, row, aside)
+        last_position = _move_to_end(scope, row, ids)
         put_state(scope, row.session_id, state or {})
         # The moved messages too may follow another history than the one that they were written for.
         return to_session(
@@ -149,11 +164,13 @@ class VariantMethods(BaseRepository):
         scope = self._scope
         row = lock_session(scope, session, expected_version)
         end = line_outline(scope, row.session_id, message_id)
-        soft_delete(scope, row, ON_LINE, after(place_of(end)))
-        delete_variants_after(scope, row, end.position)
+        behind = of_session(row.session_id), ON_LINE, after(place_of(end))
+        if following := scope.execute(current_read(scope, _first(_c.position, *behind))).scalar():
+            _delete_variants_from(scope, row, following)
+        soft_delete(scope, row, *behind)
         if end.compacted_at:
             retire_summaries(scope, row)
-        stamp = _reopen(scope, row, end)
+        stamp = reopen(scope, row, end)
         return to_session(
             record_write(scope, row, edited=bool(end.compacted_at), compacted_at=stamp)
         )
@@ -164,7 +181,7 @@ def branch(
 ) -> Session:
     row = lock_session(scope, session, version)
     first = _spoken(line_outline(scope, row.session_id, message_id))
-    return to_session(record_write(scope, row, edited=branch_at(scope, row, first)))
+    return to_session(record_write(scope, row, edited=_branch_at(scope, row, first)))
 
 
 def switch_variant(
@@ -173,8 +190,8 @@ def switch_variant(
     row = lock_session(scope, session, version)
     if not (line := _spoken(outline(scope, row.session_id, message_id, VISIBLE)).line):
         return to_session(row._mapping)
-    edited = switch_to(scope, row, line)
-    stamp = settle(scope, row) if edited else row.compacted_at  # A summary may be deleted by now.
+    edited = _switch_to(scope, row, line)
+    stamp = settle(scope, row) if edited else row.compacted_at
     return to_session(record_write(scope, row, edited=edited, compacted_at=stamp))
 
 
@@ -184,20 +201,13 @@ def _spoken(found: Any) -> Any:
     return found
 
 
-def _reopen(scope: Scope, row: SessionRow, end: Any) -> int:
+def reopen(scope: Scope, row: SessionRow, end: Any) -> int:
     """Undo the compactions that passed the message with which the session now ends."""
     if end.compacted_at:
         unarchive(scope, row, end.compacted_at)
     elif end.role not in INSTRUCTION_ROLES:  # Only these stay active ahead of a summary.
         return int(row.compacted_at)
     return settle(scope, row)
-
-
-CURRENT, COMPACTION = 0, -1  # Values of `within`.
-
-_c = messages.c
-_a = asides.c
-_FLIPPED = -1 - _c.compacted_at  # Its own inverse, and negative while a row is aside.
 
 
 def entries(scope: Scope, session_id: int, *which: Condition, locked: bool = True) -> list[Any]:
@@ -216,63 +226,74 @@ def rows_of(entry: Any) -> Condition:
     return and_(of_session(entry.session_id), *reach, _c.line == entry.line)
 
 
-def branch_at(scope: Scope, row: SessionRow, first: Any) -> bool:
+def _branch_at(scope: Scope, row: SessionRow, first: Any) -> bool:
     """Set a message of the current line and all after it aside. True if that undid a compaction."""
-    ahead = of_session(row.session_id), ON_LINE, VISIBLE, ahead_of(place_of(first))
-    before = spoken = outlines(scope, *ahead, last=1)
-    if before and before[0].is_summary:
-        spoken = outlines(scope, *ahead, ~_c.is_summary, last=1)
-    since = spoken[0].position if spoken else 0
-    # It joins the variants that already stand in its place.
-    siblings = entries(scope, row.session_id, parting(CURRENT, since), _a.follows < first.position)
-    follows = max((e.follows for e in siblings), default=before[0].position if before else 0)
-    left_with = summary = _active_summary(scope, row)
+    ahead = outlines(scope, of_session(row.session_id), ON_LINE, ahead_of(place_of(first)), last=1)
+    follows = ahead[0].position if ahead else 0
+    left_with = summary = active_summary(scope, row)
     while summary and summary.position > follows:
         summary = _undo(scope, row, summary)
     _set_aside(scope, row, follows, left_with.message_id if left_with else 0)
     return bool(summary != left_with)
 
 
-def switch_to(scope: Scope, row: SessionRow, line: int) -> bool:
-    """Make a variant current, as it was left. True if that undid or redid a compaction."""
-    path = _chain(scope, row, line, "within")
-    if not path or path[0].within != CURRENT:
-        raise InvalidInputError("that message is in no variant that can be made current")
-    redone = _chain(scope, row, path[-1].summary_id, "summary_id", _a.within == COMPACTION)
+def _switch_to(scope: Scope, row: SessionRow, line: int) -> bool:
+    """Make a variant current, as it was left. True if the active summary may have changed."""
+    path = _path(scope, row.session_id, line)
+    redone = _compactions(scope, row.session_id, path[-1])
     shared = (redone or path[-1:])[0].summary_id
-    left_with = summary = _active_summary(scope, row)
+    left_with = summary = active_summary(scope, row)
     while summary and summary.message_id != shared:
         summary = _undo(scope, row, summary)
     # The line that is left may have had some of the same compactions undone just now.
-    redone = _chain(scope, row, path[-1].summary_id, "summary_id", _a.within == COMPACTION)
+    redone = _compactions(scope, row.session_id, path[-1])
     summary_id = left_with.message_id if left_with else 0
+    has_summaries = False  # Among the variants' own rows are those that were deleted when it left.
     for variant in path:
         _set_aside(scope, row, variant.follows, summary_id)
+        if row.compacted_at:
+            has_summaries |= bool(outlines(scope, rows_of(variant), VISIBLE, _c.is_summary, last=1))
         _bring(scope, row, variant)
         summary_id = variant.summary_id
     for compaction in redone:
         _bring(scope, row, compaction)
         for found in outline_if_any(scope, row.session_id, compaction.line):
-            covered = and_(after((compaction.follows, 0)), ahead_of(place_of(found)))
-            archive(scope, row, covered, [], compaction.stamp)
-    return bool(redone or summary != left_with)
+            archive(scope, row, ahead_of(place_of(found)), compaction.follows, compaction.stamp)
+            active_summary(scope, row)  # Now it can be told what this one keeps.
+    return bool(redone or has_summaries or summary != left_with)
 
 
-def delete_variants_after(scope: Scope, row: SessionRow, position: int) -> None:
-    """Soft-delete the variants that continue the current line from behind a position."""
-    doomed = entries(scope, row.session_id, parting(CURRENT, position + 1))
+def _delete_variants_from(scope: Scope, row: SessionRow, position: int) -> None:
+    """Soft-delete the variants that go on from the current line's message there, or a later one."""
+    doomed = entries(scope, row.session_id, parting(CURRENT, position))
     for variant in doomed:  # The list grows by the variants within each.
         doomed += entries(scope, row.session_id, parting(variant.line))
-        own = _chain(scope, row, variant.summary_id, "summary_id", _a.within == COMPACTION)
-        for entry in (variant, *(compaction for compaction in own if compaction.last > position)):
+        own = _compactions(scope, row.session_id, variant)
+        for entry in (variant, *(compaction for compaction in own if compaction.last >= position)):
             soft_delete(scope, row, rows_of(entry))
 
 
-def _chain(scope: Scope, row: SessionRow, line: int, link: str, *which: Condition) -> list[Any]:
+def _path(scope: Scope, session_id: int, line: int, locked: bool = True) -> list[Any]:
+    """The variants that lead from the current line to this one."""
+    path = _chain(scope, session_id, line, "within", _a.within != COMPACTION, locked)
+    if not path or path[0].within != CURRENT:
+        raise InvalidInputError("that message is set aside, but in no variant")
+    return path
+
+
+def _compactions(scope: Scope, session_id: int, variant: Any, locked: bool = True) -> list[Any]:
+    """Those that a variant has and the current line has not, oldest first."""
+    is_compaction = _a.within == COMPACTION
+    return _chain(scope, session_id, variant.summary_id, "summary_id", is_compaction, locked)
+
+
+def _chain(
+    scope: Scope, session_id: int, line: int, link: str, kind: Condition, locked: bool
+) -> list[Any]:
     """An entry and those that its column `link` leads to, the furthest first."""
     chain: dict[int, Any] = {}
     while line > 0 and line not in chain:
-        if not (found := entries(scope, row.session_id, _a.line == line, *which)):
+        if not (found := entries(scope, session_id, _a.line == line, kind, locked=locked)):
             break
         chain[line], line = found[0], found[0]._mapping[link]
     return list(chain.values())[::-1]
@@ -280,23 +301,30 @@ def _chain(scope: Scope, row: SessionRow, line: int, link: str, *which: Conditio
 
 def _set_aside(scope: Scope, row: SessionRow, follows: int, summary_id: int) -> None:
     rest = of_session(row.session_id), ON_LINE, _c.position > follows
-    first = select(_c.message_id).where(*rest).order_by(*ORDER).limit(1)
-    if line := scope.execute(current_read(scope, first)).scalar():
-        [last] = outlines(scope, *rest, last=1)
-        set_columns(scope, *rest, line=line, compacted_at=_FLIPPED)
-        _repoint(scope, row, parting(CURRENT, follows + 1), line)
-        _add_entry(scope, row, line, CURRENT, follows, last.position, summary_id)
+    query = select(_c.message_id, _c.position).where(*rest).order_by(*ORDER).limit(1)
+    line, start = scope.execute(current_read(scope, query)).first() or (0, MAX_INT64)
+    # These followed a message that has been purged, and must not follow what comes in its place.
+    _change(scope, row, parting(CURRENT, follows + 1) & (_a.follows < start), follows=follows)
+    if not line:
+        return
+    if entries(scope, row.session_id, _a.line == line):  # A purged message had this id too.
+        line = new_id()
+    [last] = outlines(scope, *rest, last=1)
+    set_columns(scope, *rest, line=line, compacted_at=_FLIPPED)
+    _change(scope, row, parting(CURRENT, follows + 1), within=line)
+    _add_entry(scope, row, line, CURRENT, follows, last.position, summary_id)
 
 
 def _bring(scope: Scope, row: SessionRow, entry: Any) -> None:
-    set_columns(scope, rows_of(entry), line=CURRENT, compacted_at=_FLIPPED)
-    _repoint(scope, row, parting(entry.line), CURRENT)
+    # A message that was deleted when its compaction was undone may still have that stamp.
+    stamp = case((_c.is_summary, _FLIPPED), else_=0)
+    set_columns(scope, rows_of(entry), line=CURRENT, compacted_at=stamp)
+    _change(scope, row, parting(entry.line), within=CURRENT)
     scope.execute(asides.delete().where(in_session(asides, row.session_id), _a.line == entry.line))
 
 
-def _repoint(scope: Scope, row: SessionRow, which: Condition, line: int) -> None:
-    statement = asides.update().where(in_session(asides, row.session_id), which)
-    scope.execute(statement.values(within=line))
+def _change(scope: Scope, row: SessionRow, which: Condition, **values: int) -> None:
+    scope.execute(asides.update().where(in_session(asides, row.session_id), which).values(values))
 
 
 def _add_entry(scope: Scope, row: SessionRow, *numbers: int, stamp: int = 0) -> None:
@@ -306,23 +334,9 @@ def _add_entry(scope: Scope, row: SessionRow, *numbers: int, stamp: int = 0) -> 
     )
 
 
-def _active_summary(scope: Scope, row: SessionRow) -> Any:
-    """Only instructions can be active ahead of it, so the search ends at once."""
-    if not row.compacted_at:
-        return None
-    candidate = or_(_c.is_summary, _c.role.not_in(INSTRUCTION_ROLES))
-    query = select(*ORDER, _c.message_id, _c.is_summary).order_by(*ORDER).limit(1)
-    query = query.where(of_session(row.session_id), ACTIVE, candidate)
-    found = scope.execute(
-        current_read(scope, forcing_index(query, messages, "messages_state"))
-    ).first()
-    return found if found and found.is_summary else None
-
-
 def _undo(scope: Scope, row: SessionRow, summary: Any) -> Any:
     """Set the active summary aside, and return the one that is active then."""
     here, ahead = of_session(row.session_id), ahead_of(place_of(summary))
-    kept = outlines(scope, here, ACTIVE, ahead, last=1)
     archived = here, _c.deleted_at == ZERO, _c.compacted_at > ZERO, ahead
     latest = select(_c.compacted_at).where(*archived).order_by(_c.compacted_at.desc()).limit(1)
     latest = forcing_index(latest, messages, "messages_state")
@@ -331,98 +345,131 @@ def _undo(scope: Scope, row: SessionRow, summary: Any) -> Any:
     set_columns(scope, named, line=summary.message_id, compacted_at=_FLIPPED)
     if stamp:
         unarchive(scope, row, stamp, ahead)
-        settle(scope, row)
-    earlier = _active_summary(scope, row)
-    numbers = (
-        kept[0].position if kept else 0,
-        summary.position,
-        earlier.message_id if earlier else 0,
-    )
+    settle(scope, row)
+    earlier = active_summary(scope, row)
+    numbers = summary.kept_through, summary.position, earlier.message_id if earlier else 0
     _add_entry(
         scope, row, summary.message_id, COMPACTION, *numbers, stamp=stamp or row.compacted_at
     )
     return earlier
 
 
-_SPOKEN = VISIBLE & ~_c.is_summary
+def reach_of(scope: Scope, session_id: int, line: int, locked: bool = True) -> dict[int, int]:
+    """The lines that lead to the end of a variant, each with the last position that it gives."""
+    path = _path(scope, session_id, line, locked)
+    return {variant.within: variant.follows for variant in path} | {line: path[-1].last}
+
+
+def history_of(scope: Scope, session_id: int, line: int, compacted: bool | None) -> Condition:
+    """The rows that a switch to a variant would leave active, or `compacted`, or either if None."""
+    reach = reach_of(scope, session_id, line, locked=False)
+    ends = ((_c.line == name, literal(end, BigInteger)) for name, end in reach.items())
+    spoken = and_(~_c.is_summary, _c.position <= case(*ends))
+    [variant] = entries(scope, session_id, _a.line == line, locked=False)
+    found = outline_if_any(scope, session_id, variant.summary_id, VISIBLE, locked=False)
+    if not found:
+        return false() if compacted else spoken
+    [summary], own = found, _compactions(scope, session_id, variant, locked=False)
+    if (through := summary.kept_through) is None:
+        opening = of_session(session_id), spoken, _c.role.not_in(INSTRUCTION_ROLES)
+        through = scope.execute(_first(_c.position, *opening)).scalar() or 0
+    latest = _c.message_id == summary.message_id
+    active = latest | and_(spoken, after(place_of(summary)) | is_kept(through))
+    if compacted is False:
+        return active
+    every = spoken | _c.message_id.in_([compaction.line for compaction in own])
+    for shared in outline_if_any(scope, session_id, (own or [variant])[0].summary_id, locked=False):
+        every |= and_(_c.is_summary, ON_LINE, ~after(place_of(shared)))
+    return every & ~active if compacted else every
 
 
 def same_place(scope: Scope, session_id: int, found: Any) -> list[int]:
-    """The ids that stand in the place of an outlined message, in no order."""
-    for entry in entries(scope, session_id, _a.line == found.line, locked=False):
-        if (
-            scope.execute(select(_first(_c.message_id, rows_of(entry)))).scalar()
-            == found.message_id
-        ):
-            onward = of_session(session_id), _c.line == entry.within, _c.position > entry.follows
-            own = scope.execute(select(_first(_c.message_id, *onward))).scalar()
-            here = and_(parting(entry.within), _a.follows == entry.follows)
-            others = _parting(scope, session_id, here)[entry.follows]
-            return [*filter(None, [own]), *others.values()]
-    places = _parting(scope, session_id, _ahead_of(session_id, found.line, [found]))
-    return [found.message_id, *places[max(places, default=0)].values()]
+    """The ids of the visible messages that follow the same one as this, oldest first."""
+    if found.is_summary:
+        return [found.message_id]
+    line, end = found.line, found.position
+    while True:  # Up the tree, past deleted messages.
+        variant = line and entries(scope, session_id, _a.line == line, locked=False)
+        if line and not variant:
+            return [found.message_id]
+        here = rows_of(variant[0]) if variant else and_(of_session(session_id), ON_LINE)
+        parent = outlines(scope, here, _SPOKEN, _c.position < end, last=1, locked=False)
+        if parent or not variant:
+            break
+        line, end = variant[0].within, variant[0].follows + 1
+    since = parent[0].position if parent else 0
+    own = _first(_c.position, here, _c.position > since).add_columns(_c.message_id)
+    heads: dict[int, int] = {found[0]: found[1] for found in scope.execute(own)}
+    ahead = and_(parting(line, since), _a.follows < min(heads, default=MAX_INT64))
+    heads |= {position: head for _, position, head in _heads(scope, session_id, ahead)}
+    return [heads[position] for position in sorted(heads)]
 
 
 def add_variants(scope: Scope, page: Sequence[Message]) -> None:
-    """Fill `variants` in a page of the current line, with one statement."""
+    """Fill `variants` in a page. On the current line, that usually takes one statement."""
     session_id, count = page[0].session_id, len(leading_instructions(page))
     spoken = [m for m in page[count:] if not (m.deleted_at or m.is_summary)]
     # Only between the leading instructions and the rest does a page leave messages out.
-    runs = [run for run in ([m for m in page[:count] if not m.deleted_at], spoken) if run]
-    if not runs:
+    runs = [[m for m in page[:count] if not m.deleted_at], spoken]
+    for message in (m for run in runs for m in run if m.aside):
+        if len(ids := same_place(scope, session_id, message)) > 1:
+            vars(message)["variants"] = tuple(ids)
+    if not (runs := [own for run in runs if (own := [m for m in run if not m.aside])]):
         return
-    places = _parting(scope, session_id, *(_ahead_of(session_id, CURRENT, run) for run in runs))
     listed = [message for run in runs for message in run]
-    for follows in sorted(places):  # Behind deleted messages, the latest place counts.
-        message = listed[bisect(listed, follows, key=lambda m: m.position)]
-        ids = places[follows] | {message.position: message.message_id}
-        vars(message)["variants"] = tuple(ids[position] for position in sorted(ids))
-
-
-def _ahead_of(session_id: int, line: int, run: Sequence[Any]) -> Condition:
-    """The variants that part from a line just ahead of any of its consecutive messages."""
-    ahead = of_session(session_id), _c.line == line, _c.position < run[0].position, _SPOKEN
-    since = select(_c.position).where(*ahead).order_by(*NEWEST_FIRST).limit(1).scalar_subquery()
-    return and_(parting(line, func.coalesce(since, 0)), _a.follows < run[-1].position)
-
-
-def _parting(scope: Scope, session_id: int, *ranges: Condition) -> dict[int, dict[int, int]]:
-    """Under the position that they follow: the position and id of each variant's first message."""
-    query = select(_a.follows, _of_variant(_c.position), _of_variant(_c.message_id))
-    found = union_all(*(query.where(in_session(asides, session_id), which) for which in ranges))
     places: dict[int, dict[int, int]] = defaultdict(dict)
-    for follows, position, message_id in scope.execute(found):
-        if message_id:
-            places[follows][position] = message_id
-    return places
+    for follows, position, head in _heads(scope, session_id, *map(_beside, runs)):
+        places[bisect(listed, follows, key=lambda m: m.position)][position] = head
+    for index, heads in places.items():
+        heads[listed[index].position] = listed[index].message_id
+        vars(listed[index])["variants"] = tuple(heads[position] for position in sorted(heads))
+
+
+def _beside(run: Sequence[Message]) -> Condition:
+    """The variants that part from the current line just ahead of any of these messages."""
+    ahead = of_session(run[0].session_id), ON_LINE, _c.position < run[0].position, _SPOKEN
+    since = select(_c.position).where(*ahead).order_by(*NEWEST_FIRST).limit(1).scalar_subquery()
+    return and_(parting(CURRENT, func.coalesce(since, 0)), _a.follows < run[-1].position)
+
+
+def _heads(scope: Scope, session_id: int, *ranges: Condition) -> list[tuple[int, int, int]]:
+    """What each of these variants follows, and the position and id of its first visible message.
+
+    Where it starts with deleted ones, the variants that part among those stand in the same place.
+    """
+    query = select(_a.follows, _a.line, _of_variant(_c.position), _of_variant(_c.message_id))
+    found = union_all(*(query.where(in_session(asides, session_id), which) for which in ranges))
+    pending: list[Any] = list(scope.execute(found))
+    for follows, line, position, head in pending:  # The list grows by those within each.
+        if head != line:
+            within = in_session(asides, session_id), parting(line)
+            inner = query.where(*within, _a.follows < (position or MAX_INT64))
+            pending += [(follows, *row[1:]) for row in scope.execute(inner)]
+    return [(follows, position, head) for follows, _, position, head in pending if head]
 
 
 def _of_variant(column: Any) -> Any:
     """A variant is named after its first row. That spares the search, which MariaDB would start at
     the start of the session, unless the row is deleted."""
-    named = is_message(_a.session_id, _a.line), _c.line == _a.line, _SPOKEN
-    return func.coalesce(
-        select(column).where(*named).scalar_subquery(), _first(column, rows_of(_a))
-    )
+    named = select(column).where(is_message(_a.session_id, _a.line), _c.line == _a.line, _SPOKEN)
+    return func.coalesce(named.scalar_subquery(), _first(column, rows_of(_a)).scalar_subquery())
 
 
-def _first(column: Any, *which: Condition) -> Any:
-    return select(column).where(*which, _SPOKEN).order_by(*ORDER).limit(1).scalar_subquery()
+def _first(column: Any, *which: Condition) -> Select[Any]:
+    return select(column).where(*which, _SPOKEN).order_by(*ORDER).limit(1)
 
 
-_AT_ONCE = 500
-_FREE = and_(ON_LINE, UNARCHIVED)
-
-
-def set_aside(scope: Scope, row: SessionRow, ids: Sequence[int]) -> None:
+def _take_off_line(scope: Scope, row: SessionRow, ids: Sequence[int]) -> None:
     for start in range(0, len(ids), _AT_ONCE):
         named = of_session(row.session_id), _c.message_id.in_(ids[start : start + _AT_ONCE])
         set_columns(scope, *named, _FREE, ~_c.is_summary, line=_c.message_id, compacted_at=-1)
 
 
-def move_to_end(scope: Scope, row: SessionRow, ids: Sequence[int]) -> int:
+def _move_to_end(scope: Scope, row: SessionRow, ids: Sequence[int]) -> int:
     """Returns the session's new last position."""
-    in_variant = exists().where(in_session(asides, row.session_id), asides.c.line == _c.line)
+    in_variant = exists().where(
+        in_session(asides, row.session_id), _a.line == _c.line, _a.last >= _c.position
+    )
     movable = _FREE | and_(_c.line == _c.message_id, ~in_variant)
     for start in range(0, len(ids), _AT_ONCE):
         numbered = enumerate(ids[start : start + _AT_ONCE], row.last_position + start + 1)
