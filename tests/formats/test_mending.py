@@ -223,7 +223,7 @@ def test_a_citation_is_sent_only_while_its_source_is(store, source, citation):
         {"messages": [s.user(), source("A"), s.user(), source("B"), s.user()]}
     )
     history += replied(*cited["content"])
-    assert anthropic.encode(history[-1:], strict=True)["messages"] == [cited]
+    assert anthropic.encode(history, strict=True)["messages"][-1] == cited
     whole = context_of(store, history).messages
     assert anthropic.encode(whole, strict=True)["messages"][-1] == cited
     for size in (2, 4):  # No source is left, or only one that has taken the index of the first.

@@ -25,7 +25,7 @@ _NOUNS = {"image": "An image", "image_url": "An image", "audio": "Audio", "file"
 
 def without_media(message: ChatMessage) -> ChatMessage:
     """The message with a note in place of each image, sound and file; itself if it has none."""
-    parts = [_noted(part) for part in message.parts]
+    parts = [left_out(part) for part in message.parts]
     if message.drawn_images:
         parts.append(_note("An image"))
     if len(parts) == len(message.parts) and all(map(is_, parts, message.parts)):
@@ -39,7 +39,8 @@ def _note(noun: str) -> TextPart:
     return TextPart(text=f"[{noun} was left out.]")
 
 
-def _noted(part: ContentPart) -> ContentPart:
+def left_out(part: ContentPart) -> ContentPart:
+    """A note that tells the model of an image, sound or file; the part itself if it is none."""
     if part.type not in _NOUNS:
         return less("media", part)
     name = getattr(part, "filename", "")[:100]
@@ -58,7 +59,7 @@ def shortened(message: ChatMessage, limit: int, count_tokens: CountTokens) -> Ch
         return message
     others: list[ContentPart] = [part for part in message.parts if part.type != "text"]
     if others and count_tokens(_saying(message, CUT, others)) > limit:
-        notes = (part if part.type == "text" else _left_out(part) for part in message.parts)
+        notes = (part if part.type == "text" else _as_text(part) for part in message.parts)
         said = [] if len(others) < len(message.parts) else [message.content]
         text, others = "\n".join(filter(None, [*said, *(note.text for note in notes)])), []
         whole = _saying(message, text, [])
@@ -72,8 +73,8 @@ def shortened(message: ChatMessage, limit: int, count_tokens: CountTokens) -> Ch
     return keeping(bisect_left(lengths, True, key=lambda n: count_tokens(keeping(n)) > limit))
 
 
-def _left_out(part: ContentPart) -> TextPart:
-    return note if isinstance(note := _noted(part), TextPart) else _note("A block")
+def _as_text(part: ContentPart) -> TextPart:
+    return note if isinstance(note := left_out(part), TextPart) else _note("A block")
 
 
 def _saying(message: ChatMessage, text: str, others: list[ContentPart]) -> ChatMessage:

@@ -17,7 +17,6 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from chatledger.context.pairing import answered_calls
 from chatledger.errors import FormatError
 from chatledger.formats.shared.assembling import Assembler, grow, position
 from chatledger.formats.shared.codec import (
@@ -70,7 +69,6 @@ from chatledger.models import (
     FilePart,
     ImagePart,
     ImageUrlPart,
-    OpaquePart,
     ReasoningPart,
     Role,
     TextPart,
@@ -248,43 +246,6 @@ _MAX_BREAKPOINTS = 4
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
-def unpaired_server_blocks(turns: Iterable[tuple[Role, list[ContentPart]]]) -> list[OpaquePart]:
-    """Server tools' results without a call, and calls that the user spoke before the end of.
-
-    A paused call, or one made beside a client's call, gets its result in the next reply.
-    """
-    unpaired: list[OpaquePart] = []
-    running: dict[str, OpaquePart] = {}
-    for role, parts in turns:
-        if role == "user":
-            unpaired += running.values()
-            running.clear()
-        for part in parts if role == "assistant" else ():
-            if not isinstance(part, OpaquePart):
-                continue
-            kind = string(part.data, "type")
-            if kind in _SERVER_CALLS:
-                running[string(part.data, "id")] = part
-            elif kind.endswith("_tool_result") and not running.pop(
-                string(part.data, "tool_use_id"), None
-            ):
-                unpaired.append(part)
-    return unpaired
-
-
-def required_start(turns: Sequence[list[ContentPart]]) -> tuple[int, int] | None:
-    """The turn and the part at which a request must begin, if it holds a signed compaction.
-
-    That must be the first block, and the only compaction. It stands for all that came before it.
-    """
-    start, signed = None, False
-    for index, parts in enumerate(turns):
-        for place, part in enumerate(parts):
-            if isinstance(part, OpaquePart) and part.is_summary:
-                start, signed = (index, place), signed or bool(part.data.get("signature"))
-    return start if signed else None
-
-
 def surplus_breakpoints(payload: Json) -> list[Json]:
     """The blocks with a cache breakpoint beyond the limit, or one that expires before a later one.
 
@@ -314,11 +275,6 @@ def _blocks(content: object) -> Iterator[Json]:
         if isinstance(block, dict):
             yield from _blocks(block.get("content"))
             yield block
-
-
-def has_links(turn: Json) -> bool:
-    """Whether a turn cites a source, or has a call that a server tool made."""
-    return any(_citations(block) or _caller(block) for block in _blocks(turn.get("content")))
 
 
 def _citations(block: Json) -> list[Json]:
@@ -373,42 +329,19 @@ class Sources:
 
 
 _MAX_NAME = 128
+_MAX_IMAGE = 10 * 2**20  # platform.claude.com/docs/en/build-with-claude/vision
 
 
 def decode(payload: object) -> list[ChatMessage]:
     """The history in a request body."""
     body = pick(payload, "messages", "system")
     wires = objects(body.get("messages"), "messages")
-    decoded = [_decode_turn(wire, f"messages[{index}]") for index, wire in enumerate(wires)]
-    messages = flatten(CODEC, decoded)
-    placed = _placed_instructions([message.role for message in messages])
-    for index, message in enumerate(messages):
-        if message.role == "system":
-            note(message, NAME, inline=True, misplaced=index not in placed)
-    if messages and messages[-1].role == "assistant":
-        note(messages[-1], NAME, untrimmed=messages[-1].text[-1:].isspace())
-    _pin_blocks(messages)
-    if "system" in body:
-        system = _decode_turn({"role": "system", "content": body["system"]}, "system")
-        messages[:0] = flatten(CODEC, [system])
-        note(messages[-1], NAME, alone=not wires)
-    for part in unpaired_server_blocks((message.role, message.parts) for message in messages):
-        note(part, NAME, verbatim=True)
-    if surplus_breakpoints(body):
-        note(messages[0], NAME, all_marks=True)
-    return CODEC.exact(messages)
-
-
-def _pin_blocks(messages: list[ChatMessage]) -> None:
-    """Note the compaction, fallbacks and results that `encode` would otherwise mend."""
-    start = required_start([message.parts for message in messages])
-    if start and (start != (0, 0) or messages[0].role == "system"):
-        note(messages[start[0]].parts[start[1]], NAME, verbatim=True)
+    messages = flatten(CODEC, [_decode_turn(w, f"messages[{i}]") for i, w in enumerate(wires)])
     for message in messages:
-        if without_declined(message) is not message and (end := last_fallback(message)) is not None:
-            note(message.parts[end], NAME, verbatim=True)
-    for index, pair in answered_calls(messages).items():
-        note(messages[index], NAME, verbatim=_toolset(pair.call) and not _toolset(messages[index]))
+        note(message, NAME, inline=message.role == "system")
+    if "system" in body:
+        messages[:0] = _decode_turn({"role": "system", "content": body["system"]}, "system")
+    return CODEC.exactly(messages, body, _encode)
 
 
 def decode_response(response: object) -> list[ChatMessage]:
@@ -444,9 +377,14 @@ def _spent(usage: Json, key: str) -> int:
 def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:
     """The history part of a request body. What it cannot carry warns or, if `strict`, raises."""
     losses = Losses(NAME, strict)
-    steps = CODEC.steps(messages, losses)
-    keep_all = steps and notes(steps[0].message, NAME).get("all_marks")
-    steps = _from_compaction(steps)
+    payload = _encode(messages, losses)
+    report_size(NAME, [], payload, losses)
+    losses.warn()
+    return payload
+
+
+def _encode(messages: Iterable[AnyMessage], losses: Losses) -> Json:
+    steps = _from_compaction(CODEC.steps(messages, losses))
     _drop_unpaired_server_blocks(steps, losses)
     steps = sendable(CODEC, steps, losses)
     payload: Json = {}
@@ -457,26 +395,34 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
         payload["system"] = _encode_turn(instructions, losses).get("content", "")
     placed = _placed_instructions([step.role for step in steps])
     for index, step in enumerate(steps):
-        noted = notes(step.message, NAME)
-        stays = noted.get("misplaced") or (noted.get("inline") and index in placed)
+        stays = notes(step.message, NAME).get("inline") and (step.pinned or index in placed)
         if side(step.role) == "system" and not stays:
             demote(step, losses)
+        if any(part.type == "image" and len(part.data) > _MAX_IMAGE for part in step.parts):
+            losses.add(step.index, "an image of more than 10 MB as base64")
     _trim_prefill(steps)
     payload["messages"] = _encode_turns(group(CODEC, steps, instructions), losses)
-    for block in [] if keep_all else surplus_breakpoints(payload):
-        del block["cache_control"]
-    report_size(NAME, steps, payload, losses)
-    losses.warn()
+    if not all(step.pinned for step in (*instructions, *steps)):
+        for block in surplus_breakpoints(payload):
+            del block["cache_control"]
     return payload
 
 
 def _from_compaction(steps: list[Step]) -> list[Step]:
-    """The leading instructions, and the steps from a signed compaction on."""
-    if not (start := required_start([step.parts for step in steps])):
+    """The leading instructions, and the steps from the last compaction on, if any is signed.
+
+    It must then be a request's first block and only compaction. It stands for all before it.
+    """
+    found = [
+        (index, place, part.data)
+        for index, step in enumerate(steps)
+        for place, part in enumerate(step.parts)
+        if part.type == "opaque" and part.is_summary
+    ]
+    if not any(block.get("signature") for _, _, block in found):
         return steps
-    index, place = start
-    first = steps[index]
-    if notes(first.parts[place], NAME).get("verbatim"):
+    index, place, _ = found[-1]
+    if (first := steps[index]).pinned:
         return steps
     first.parts = first.parts[place:]
     if first.role in INSTRUCTION_ROLES:
@@ -485,13 +431,28 @@ def _from_compaction(steps: list[Step]) -> list[Step]:
 
 
 def _drop_unpaired_server_blocks(steps: list[Step], losses: Losses) -> None:
-    unpaired = unpaired_server_blocks((step.role, step.parts) for step in steps)
-    dropped = {id(part) for part in unpaired if not notes(part, NAME).get("verbatim")}
-    for step in steps if dropped else ():
-        kept = [part for part in step.parts if id(part) not in dropped]
-        if len(kept) < len(step.parts):
+    """Drop server tools' results without a call, and calls that the user spoke before the end of.
+
+    A paused call, or one made beside a client's call, gets its result in the next reply.
+    """
+    unpaired: list[tuple[Step, ContentPart]] = []
+    running: dict[str, tuple[Step, ContentPart]] = {}
+    for step in steps:
+        if step.role == "user":
+            unpaired += running.values()
+            running.clear()
+        for part in step.parts if step.role == "assistant" else ():
+            block = part.data if part.type == "opaque" else {}
+            if block.get("type") in _SERVER_CALLS:
+                running[string(block, "id")] = step, part
+            elif string(block, "type").endswith("_tool_result") and not running.pop(
+                string(block, "tool_use_id"), None
+            ):
+                unpaired.append((step, part))
+    for step, part in unpaired:
+        if not step.pinned:
             losses.add(step.index, "a server tool's call or result without the other")
-            step.parts = kept
+            step.parts = [kept for kept in step.parts if kept is not part]
 
 
 def _placed_instructions(roles: Sequence[Role]) -> set[int]:
@@ -510,8 +471,7 @@ def _trim_prefill(steps: list[Step]) -> None:
     """The API refuses a final assistant turn that ends in white space."""
     if not steps or steps[-1].role != "assistant" or not (parts := steps[-1].parts):
         return
-    untrimmed = notes(steps[-1].message, NAME).get("untrimmed")
-    if isinstance(last := parts[-1], TextPart) and not untrimmed:
+    if isinstance(last := parts[-1], TextPart) and not steps[-1].pinned:
         parts[-1] = last.model_copy(update={"text": last.text.rstrip()})
 
 
@@ -541,7 +501,6 @@ def _decode_turn(wire: Json, place: str, declined: int = 0) -> list[ChatMessage]
     messages = split_turn(CODEC, role, pieces)
     CODEC.note_spelling(messages[0], content)
     note(messages[0], NAME, turn=remainder(wire, {"role": role, "content": content or ""}))
-    note(messages[0], NAME, keep_links=has_links(wire))  # Their sources may be decoded apart.
     return messages
 
 
@@ -569,8 +528,7 @@ def _encode_turns(grouped: list[Turn], losses: Losses) -> list[Json]:
     wires = [_encode_turn(turn, losses) for turn in grouped]
     sources = Sources()
     for turn, wire in zip(grouped, wires, strict=True):
-        pinned = any(notes(step.message, NAME).get("keep_links") for step in turn)
-        if sources.add(wire, mend=not pinned):
+        if sources.add(wire, mend=not any(step.pinned for step in turn)):
             losses.add(turn[0].index, "a citation or a call's `caller` without its source")
     return wires
 
@@ -579,7 +537,7 @@ def _encode_turn(turn: Turn, losses: Losses) -> Json:
     blocks: list[Json] = []
     for step in turn:
         if step.role == "tool":
-            blocks.append(_encode_result(step))
+            blocks.append(restore(_write_result(step), notes(step.message, NAME)) | _toolset(step))
             continue
         for piece in CODEC.interleave(step, losses):
             if isinstance(piece, ToolCall):
@@ -596,14 +554,11 @@ def _write_call(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": call.id, "name": name, "input": arguments}
 
 
-def _toolset(piece: ToolCall | AnyMessage) -> Json:
-    return filled(toolset_name=child(notes(piece, NAME), "keys").get("toolset_name"))
-
-
-def _encode_result(step: Step) -> Json:
-    noted = notes(step.message, NAME)
-    block = restore(_write_result(step), noted)
-    return block | _toolset(step.answers) if step.answers and not noted.get("verbatim") else block
+def _toolset(result: Step) -> Json:
+    """A result must repeat its call's."""
+    return filled(
+        toolset_name=result.answers and dig(result.answers.extras, NAME, "keys", "toolset_name")
+    )
 
 
 def _write_result(step: Step) -> Json:
@@ -611,7 +566,7 @@ def _write_result(step: Step) -> Json:
     content = CODEC.spell([CODEC.encode_block(part) for part in step.parts], step.message)
     # The API refuses an error that says nothing.
     said = filled(content=content or (failed and NO_CONTENT), is_error=failed)
-    return {"type": "tool_result", "tool_use_id": step.call_id(NAME)} | said
+    return {"type": "tool_result", "tool_use_id": step.call_id()} | said
 
 
 # The blocks that hold words, each under a key that is its type, and what those are to a reader.

@@ -223,15 +223,9 @@ def decode(payload: object) -> list[ChatMessage]:
     decoded = [_decode_turn(wire, f"contents[{index}]") for index, wire in enumerate(wires)]
     messages = flatten(CODEC, decoded)
     _make_missing_ids(messages)
-    has_ids = any(not notes(c, NAME).get("no_id") for m in messages for c in m.tool_calls)
-    for message in messages:
-        note(message, NAME, omit_id=has_ids and notes(message, NAME).get("no_id"))
-        for call in message.tool_calls[:1]:
-            note(call, NAME, unsigned=not is_signed(child(notes(call, NAME), "keys")))
     if key := next((key for key in body if key != "contents"), ""):
-        messages[:0] = flatten(CODEC, [_decode_instruction(body[key], key)])
-        note(messages[-1], NAME, alone=not wires)
-    return CODEC.exact(messages)
+        messages[:0] = _decode_instruction(body[key], key)
+    return CODEC.exactly(messages, body, _encode)
 
 
 def decode_response(response: object) -> list[ChatMessage]:
@@ -264,6 +258,13 @@ def decode_response(response: object) -> list[ChatMessage]:
 def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:
     """The history part of a request body. What it cannot carry warns or, if `strict`, raises."""
     losses = Losses(NAME, strict)
+    payload = _encode(messages, losses)
+    report_size(NAME, [], payload, losses)
+    losses.warn()
+    return payload
+
+
+def _encode(messages: Iterable[AnyMessage], losses: Losses) -> Json:
     steps = sendable(CODEC, CODEC.steps(messages, losses), losses)
     payload: Json = {}
     if instructions := take_instructions(CODEC, steps):
@@ -278,8 +279,6 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
             demote(step, losses)
     grouped = group(CODEC, steps, instructions)
     payload["contents"] = [_encode_turn(turn, losses) for turn in grouped]
-    report_size(NAME, steps, payload, losses)
-    losses.warn()
     return payload
 
 
@@ -389,7 +388,6 @@ def _make_missing_ids(messages: list[ChatMessage]) -> None:
             )
             if own:
                 calls.remove(own)
-                note(message, NAME, own_name=own.name != message.name)
             message.tool_call_id = own.id if own else given or make_id("tool", message.name)
 
 
@@ -411,7 +409,7 @@ def _encode_turn(turn: Turn, losses: Losses) -> Json:
                 blocks.append(CODEC.encode_block(piece))
                 continue
             blocks.append(restore(_write_call(piece), notes(piece, NAME)))
-            if first_call and not is_signed(blocks[-1]) and not notes(piece, NAME).get("unsigned"):
+            if first_call and not is_signed(blocks[-1]) and not step.pinned:
                 blocks[-1]["thoughtSignature"] = NO_SIGNATURE
             first_call = False
     written = _write_turn(side(turn[0].role), blocks)
@@ -440,12 +438,9 @@ def _write_result(step: Step) -> Json:
     if not isinstance(response, dict):
         response = {noted.get("key", _usual_key(step.message)): text}
     nested = [CODEC.encode_block(part) for part in step.parts if not isinstance(part, TextPart)]
-    no_id = noted.get("omit_id") or notes(step.answers or step.message, NAME).get("no_id")
-    named = step.message if noted.get("own_name") else step.answers or step.message
-    wire = filled(id=not no_id and step.call_id(NAME)) | {
-        "name": _tool_name(named),
-        "response": response,
-    }
+    named = step.answers or step.message
+    wire = filled(id=not notes(named, NAME).get("no_id") and step.call_id())
+    wire |= {"name": _tool_name(named), "response": response}
     return to_snake({"functionResponse": wire | filled(parts=nested)}, noted.get("snake", []))
 
 

@@ -1,13 +1,8 @@
-"""Tool calls and their results: under what id they are sent, and in what place.
+"""What all providers' formats do alike, given each one's way to read and write a block.
 
-`arrange` mends a history so that a provider accepts it. `pin` notes on a decoded payload whatever
-`arrange` would mend, so that the payload goes back to its own provider as it came.
-
-What all formats do alike, given each one's way to read and write a content block.
-
-Turns of blocks, as Anthropic and Gemini have them: a user's turn also holds tool results.
-
-The largest request and image that each provider documents, in megabytes as sent.
+`Codec.steps` mends a history so that the provider accepts it: legal ids, each result after its
+call, and only the parts that it takes. It passes over a message that is pinned (see `notes`).
+Then come the turns of Anthropic and Gemini, in which a user's also holds the results of tools.
 """
 
 import re
@@ -23,17 +18,17 @@ from pydantic_core import to_json
 from chatledger.context.blocks import interrupted
 from chatledger.context.pairing import (
     Pair,
-    later_results,
     pair_as_written,
     pair_calls,
-    with_later,
 )
+from chatledger.context.trimming import left_out
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.media import image_at, respell, translated
 from chatledger.formats.shared.notes import (
     Piece,
     fold,
     interleave,
+    is_pinned,
     is_sound,
     note,
     notes,
@@ -61,11 +56,10 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.facts import less
+from chatledger.models.facts import dig, less
 from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, has_references
 
 _INDEX = attrgetter("index")
-_PINS = frozenset({"keep_id", "unanswered", "orphan", "in_place"})
 
 
 def numbered_id(call: ToolCall, number: int) -> str:
@@ -90,7 +84,10 @@ class CallRules:
 
 @dataclass(slots=True)
 class Step:
-    """A message as it will be sent. A result `answers` a call, which bears the id to send."""
+    """A message as it will be sent. A result `answers` a call, which bears the id to send.
+
+    A `pinned` message is written as it came. If its call is too, a result needs no `answers`.
+    """
 
     index: int
     message: AnyMessage
@@ -98,12 +95,10 @@ class Step:
     calls: list[ToolCall] = field(default_factory=list)
     answers: ToolCall | None = None
     parts: list[ContentPart] = field(default_factory=list)
-    stays: bool = False  # A result that is sent where it stands.
+    pinned: bool = False
 
-    def call_id(self, format_name: str) -> str:
-        if self.answers and not notes(self.message, format_name).get("keep_id"):
-            return self.answers.id
-        return self.message.tool_call_id
+    def call_id(self, format_name: str = "") -> str:
+        return self.answers.id if self.answers else self.message.tool_call_id
 
 
 def _anchor(messages: Sequence[AnyMessage], pair: Pair, rules: CallRules) -> int:
@@ -123,12 +118,12 @@ def _last_round(messages: Sequence[AnyMessage]) -> int:
     return start
 
 
-def _give_legal_ids(pairs: list[Pair], format_name: str, rules: CallRules) -> None:
+def _give_legal_ids(pairs: list[Pair], steps: list[Step], rules: CallRules) -> None:
     # A new id depends only on the calls before it, so a growing history keeps its prefix.
-    taken = {pair.call.id for pair in pairs if notes(pair.call, format_name).get("keep_id")}
+    taken = {pair.call.id for pair in pairs if steps[pair.caller].pinned}
     uses: Counter[str] = Counter()
     for pair in pairs:
-        if notes(pair.call, format_name).get("keep_id"):
+        if steps[pair.caller].pinned:
             continue
         new_id = pair.call.id
         while new_id in taken or not rules.legal_id.fullmatch(new_id):
@@ -139,65 +134,45 @@ def _give_legal_ids(pairs: list[Pair], format_name: str, rules: CallRules) -> No
             pair.call = pair.call.model_copy(update={"id": new_id})
 
 
-def arrange(
-    messages: Sequence[AnyMessage], format_name: str, rules: CallRules, losses: Losses
-) -> list[Step]:
-    """The messages with legal, unique call ids, and each result right after its call."""
-    pinned = (notes(piece, format_name) for m in messages for piece in (m, *m.tool_calls))
-    if all(map(_PINS.isdisjoint, pinned)):
-        pairs = pair_calls(messages)
-    else:
-        pairs = with_later(pair_as_written(messages), later_results(messages))
-    _give_legal_ids(pairs, format_name, rules)
-    steps = [Step(index, message, message.role) for index, message in enumerate(messages)]
-    results: dict[int, list[Step]] = defaultdict(list)
-    last_round = _last_round(messages)
+def _arranged(steps: list[Step], rules: CallRules, losses: Losses) -> list[Step]:
+    """The steps with legal, unique call ids, and each result right after its call."""
+    messages = [step.message for step in steps]
+    pairs, last_round = pair_calls(messages), _last_round(messages)
+    _give_legal_ids(pairs, steps, rules)
+    following: dict[int, list[Step]] = defaultdict(list)
     for pair in pairs:
-        steps[pair.caller].calls.append(pair.call)
-        anchor = _anchor(messages, pair, rules)
+        caller, anchor = steps[pair.caller], _anchor(messages, pair, rules)
+        caller.calls.append(pair.call)
         may_wait = rules.async_calls and pair.call.is_async
-        if pair.result is not None:
-            results[anchor] += _answer(pair, steps, format_name, rules, may_wait)
-        elif pair.caller < last_round and not (
-            may_wait or notes(pair.call, format_name).get("unanswered")
-        ):
-            losses.add(pair.caller, "a tool call without a result (closed as interrupted)")
-            closing = interrupted(pair.call.id)
-            results[anchor].append(Step(len(messages), closing, "tool", answers=pair.call))
-    return _in_order(steps, results, format_name, rules, losses)
-
-
-def _answer(
-    pair: Pair, steps: list[Step], format_name: str, rules: CallRules, may_wait: bool
-) -> list[Step]:
-    """Tie a call's results to it, and return the one that must move to follow it, if any."""
-    first, *later = (steps[index] for index in (pair.result, *pair.later) if index is not None)
-    if later and not rules.running_results:
-        first, later = later[-1], []
-    for step in (first, *later):
-        step.answers, step.stays = pair.call, True
-    first.stays = may_wait or bool(notes(first.message, format_name).get("in_place"))
-    return [] if first.stays else [first]
+        if pair.result is None:
+            if pair.caller < last_round and not (may_wait or caller.pinned):
+                losses.add(pair.caller, "a tool call without a result (closed as interrupted)")
+                closing = interrupted(pair.call.id)
+                following[anchor].append(Step(len(steps), closing, "tool", answers=pair.call))
+        elif not (caller.pinned and steps[pair.result].pinned):
+            results = [steps[index] for index in (pair.result, *pair.later)]
+            results = results if rules.running_results else results[-1:]
+            for result in results:
+                result.answers = pair.call
+            if not may_wait:
+                following[anchor].append(results[0])
+    return _in_order(steps, following, rules, losses)
 
 
 def _in_order(
-    steps: list[Step],
-    results: dict[int, list[Step]],
-    format_name: str,
-    rules: CallRules,
-    losses: Losses,
+    steps: list[Step], following: dict[int, list[Step]], rules: CallRules, losses: Losses
 ) -> list[Step]:
+    moved = {result.index for results in following.values() for result in results}
     arranged: list[Step] = []
     for step in steps:
         if step.message.tool_calls and not step.calls:
             losses.add(step.index, "a tool call outside an assistant message")
-        orphan = not step.answers and notes(step.message, format_name).get("orphan")
-        if step.role != "tool" or step.stays or orphan:
-            arranged.append(step)
-        elif not step.answers:
+        if step.role == "tool" and not (step.answers or step.pinned):
             losses.add(step.index, "a tool result without its call")
-        if following := results.get(step.index):
-            arranged += following if rules.in_call_order else sorted(following, key=_INDEX)
+        elif step.index not in moved:
+            arranged.append(step)
+        if after := following.get(step.index):
+            arranged += after if rules.in_call_order else sorted(after, key=_INDEX)
     return arranged
 
 
@@ -310,6 +285,24 @@ class Codec:
                 note(last, self.name, last=calls_before == len(message.tool_calls))
         return self.folded(messages)
 
+    def exactly(
+        self,
+        messages: list[ChatMessage],
+        payload: Json,
+        encode: Callable[[list[AnyMessage], Losses], Json],
+    ) -> list[ChatMessage]:
+        """Finish the messages of a decoded `payload`. They are pinned if `encode` would mend it."""
+        for message in messages:
+            for part in message.parts:
+                note(part, self.name, verbatim=not self._takes(part, message.role))
+            if message.parts and (last := message.parts[-1]).type == "reasoning":
+                calls_before = notes(last, self.name).get("after_calls", 0)
+                note(last, self.name, last=calls_before == len(message.tool_calls))
+        if encode([*self.folded(messages)], Losses(self.name, strict=False)) != payload:
+            for message in messages:
+                note(message, self.name, verbatim=True)
+        return messages
+
     def folded(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         """The messages, with the text of those that have only text moved into `content`."""
         for message in messages:
@@ -321,10 +314,10 @@ class Codec:
 
     def steps(self, messages: Iterable[AnyMessage], losses: Losses) -> list[Step]:
         """The history in an order, and with only the parts, that the provider accepts."""
-        history = [self._checked(message, index, losses) for index, message in enumerate(messages)]
+        history = [self._step(message, index, losses) for index, message in enumerate(messages)]
         steps: list[Step] = []
         shown: list[ContentPart] = []  # Media that results cannot hold follow them, from the user.
-        for step in arrange(history, self.name, self.call_rules, losses):
+        for step in _arranged(history, self.call_rules, losses):
             if shown and step.role != "tool":
                 steps += _shown_by_user(shown, step.index)
                 shown = []
@@ -332,8 +325,8 @@ class Codec:
             steps.append(step)
         return steps + _shown_by_user(shown, len(history))
 
-    def _checked(self, message: AnyMessage, index: int, losses: Losses) -> AnyMessage:
-        """The message, or a copy without those of this format's notes that no decoder wrote."""
+    def _step(self, message: AnyMessage, index: int, losses: Losses) -> Step:
+        """A step for the message, less those of this format's notes that no decoder wrote."""
         if not isinstance(message, (ChatMessage, Message)):
             raise InvalidInputError("messages: each should be a ChatMessage or a Message")
         if has_references(message):
@@ -347,17 +340,10 @@ class Codec:
                     if not is_sound(notes(copied, self.name)):
                         del copied.extras[self.name]
                 break
-        return self._less_declined(message) if message.parts else message
-
-    def _less_declined(self, message: AnyMessage) -> AnyMessage:
-        pinned = (
-            p for p in message.parts if p.type == "opaque" and p.data.get("type") == "fallback"
-        )
-        return (
-            message
-            if any(notes(p, self.name).get("verbatim") for p in pinned)
-            else less("declined", message)
-        )
+        pinned = is_pinned(message, self.name)
+        if message.parts and not pinned:
+            message = less("declined", message)
+        return Step(index, message, message.role, pinned=pinned)
 
     def _choose_parts(self, step: Step, losses: Losses) -> list[ContentPart]:
         """Fill `step.parts`, and return the parts of a result that only a user may show."""
@@ -375,6 +361,8 @@ class Codec:
                 shown.append(part)
             elif given.type != "text":
                 losses.add(step.index, _KINDS[given.type])
+                if given.type not in ("reasoning", "opaque"):
+                    step.parts.append(left_out(given))  # The words beside it may refer to it.
         return shown
 
     def _accepted(self, part: ContentPart, role: Role) -> ContentPart | None:
@@ -443,7 +431,6 @@ def split_turn(
 def flatten(codec: Codec, turns: list[list[ChatMessage]]) -> list[ChatMessage]:
     """The messages of a request's turns, noting where `group` would draw other lines."""
     for turn in turns:
-        note(turn[0], codec.name, empty=turn[0].role != "tool" and _is_empty(turn[0]))
         for before, message in pairwise(turn):
             note(message, codec.name, joined=not _join_by_default(before.role, message.role))
     for last, turn in pairwise(turns):
@@ -453,15 +440,11 @@ def flatten(codec: Codec, turns: list[list[ChatMessage]]) -> list[ChatMessage]:
     return [message for turn in turns for message in turn]
 
 
-def _is_empty(message: ChatMessage) -> bool:
-    return not message.parts and not message.tool_calls
-
-
 def take_instructions(codec: Codec, steps: list[Step]) -> list[Step]:
     """Remove the leading instructions from `steps`, and return them."""
     taken = []
     while steps and steps[0].role in INSTRUCTION_ROLES:
-        if notes(steps[0].message, codec.name).get("misplaced"):
+        if steps[0].pinned and notes(steps[0].message, codec.name).get("inline"):
             break
         taken.append(steps.pop(0))
     return taken
@@ -488,8 +471,12 @@ def sendable(codec: Codec, steps: list[Step], losses: Losses) -> list[Step]:
     for step in steps:
         if not step.calls and any(isinstance(part, ReasoningPart) for part in step.parts):
             step.parts = step.parts[: len(codec.interleave(step, losses))]
-        came_empty = notes(step.message, codec.name).get("empty")
-        if step.parts or step.calls or step.role == "tool" or came_empty:
+        # A system turn may carry a setting and no text.
+        keys = dig(step.message.extras, codec.name, "turn", "keys")
+        sets = (
+            step.role == "system" and isinstance(keys, dict) and keys.keys() - {"role", "content"}
+        )
+        if step.parts or step.calls or step.role == "tool" or step.pinned or sets:
             kept.append(step)
         elif step.role == "user":
             step.parts = [TextPart(text=NO_CONTENT)]
@@ -505,7 +492,7 @@ def opening() -> Step:
 
 def group(codec: Codec, steps: list[Step], instructions: list[Step]) -> list[Turn]:
     """The steps as turns, of which the first is the user's, or the server's own summary."""
-    if instructions and not steps and not notes(instructions[-1].message, codec.name).get("alone"):
+    if instructions and not steps and not instructions[-1].pinned:
         return [[opening()]]
     turns: list[Turn] = []
     for step in steps:
@@ -528,21 +515,16 @@ def group(codec: Codec, steps: list[Step], instructions: list[Step]) -> list[Tur
 
 
 _MB = 2**20
+# The largest request that each provider documents, in megabytes as sent.
 _REQUESTS = {
     "anthropic": 32,  # platform.claude.com/docs/en/api/errors
     "openai": 512,  # developers.openai.com/api/docs/guides/images-vision
     "gemini": 100,  # ai.google.dev/gemini-api/docs/file-input-methods
 }
-_IMAGES = {"anthropic": 10}  # platform.claude.com/docs/en/build-with-claude/vision
 
 
 def report_size(provider: str, steps: Sequence[Step], payload: Json, losses: Losses) -> None:
     """Report what the provider would refuse for its size. Nothing is removed."""
-    if limit := _IMAGES.get(provider):
-        for step in steps:
-            for part in step.parts:
-                if part.type == "image" and len(part.data) > limit * _MB:
-                    losses.add(step.index, f"an image of more than {limit} MB as base64")
     if (limit := _REQUESTS.get(provider)) and _json_bytes(payload) > limit * _MB:
         advice = "bound it with get_context's max_bytes"
         losses.add(None, f"a request of more than {limit} MB ({advice})")

@@ -1,19 +1,13 @@
-"""Every note that a format or an adapter keeps in `extras`, under its own name.
+"""How formats and adapters write a message back as it came, with its text in typed fields.
 
-This is a stored format, and stored keys hash it: add notes, but never rename or redefine one.
+A decoder fills those fields and notes the rest in `extras`, under its own name. `NOTES` is a
+stored format: add to it, but never rename or redefine a note. The *remainder* of a wire object is
+its difference from what the encoder would write: `keys` to add, and what to `omit`. It yields
+wherever the encoder's output has changed since, so an edit always shows.
 
-How formats and adapters write a message back as it came, with its text in typed fields.
-
-A decoder fills those fields and notes the rest in `extras`; `note_table` lists the notes. The
-remainder of a wire object is its difference from what the encoder would write: `keys` to add, and
-what to `omit`. It yields wherever the encoder's output has changed since, so an edit always shows.
-
-What frameworks leave on a stored message for themselves, mended for a context.
-
-Pins: the notes by which a decoded payload keeps its faults.
-
-`encode(decode(payload))` is the payload, even one that its provider refused. A context must be
-accepted instead, so its messages lose their pins, and `encode` mends them like any others.
+A payload may break a rule of ours that its server does not have, and an export or an adapter must
+give back what it was given. So where `encode` would mend a payload, `decode` *pins* its messages.
+A context must be accepted instead, so its messages lose their pins.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,18 +17,17 @@ from typing import Any, NamedTuple
 from chatledger.formats.shared.wire import Json, child, filled, new_text, set_fields
 from chatledger.models import ContentPart, ToolCall
 from chatledger.models.facts import dig
-from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage
+from chatledger.models.messages import AnyMessage
 
 
 class Note(NamedTuple):
-    """A note's type. A `pin` keeps a fault of the payload; a `remainder` holds its own data."""
+    """A note's type. A `remainder` holds the payload's own data."""
 
     type: type
-    pin: bool = False
     remainder: bool = False
 
 
-_FLAG, _PIN = Note(bool), Note(bool, pin=True)
+_FLAG = Note(bool)
 _OF_WIRE, _OF_OBJECT = Note(dict, remainder=True), Note(list, remainder=True)
 
 NOTES = {
@@ -51,15 +44,9 @@ NOTES = {
     "last": _FLAG,  # Reasoning that ended its message.
     "joined": _FLAG,  # In one turn with the message before.
     "no_id": _FLAG,  # It came without an id. Under Gemini, the stored one is made up.
-    "keep_id": _PIN,  # An id that is repeated or illegal.
-    "unanswered": _PIN,  # A call without a result.
-    "orphan": _PIN,  # A result without a call.
-    "in_place": _PIN,  # A result that does not follow its call.
-    "verbatim": _PIN,  # A part or result that the provider does not take there, or as it is.
-    "empty": _PIN,  # A turn that says nothing.
-    "opens": _PIN,  # The model spoke first.
-    "apart": _PIN,  # Not in one turn with the message before.
-    "alone": _PIN,  # Instructions that no turn follows.
+    "verbatim": _FLAG,  # The pin: a message or part that `encode` would otherwise mend.
+    "opens": _FLAG,  # The model spoke first.
+    "apart": _FLAG,  # Not in one turn with the message before.
     # openai_chat
     "legacy": _FLAG,  # A `function_call`, or its result.
     "named": _FLAG,  # A result that named its tool.
@@ -80,16 +67,12 @@ NOTES = {
     "unstored": _FLAG,  # Reasoning that neither the server nor its item has kept.
     "screenshot": _FLAG,  # A computer's result.
     "instructions": _FLAG,  # The request's `instructions`.
+    "keep_id": _FLAG,  # The pin of a reply or call that other batches of items may refer to.
     "whole_input": _FLAG,  # `input` was a string.
-    "continues": Note(dict, pin=True),  # The request's `previous_response_id`.
-    "keep_form": _PIN,  # A result of another kind than its call.
+    "continues": Note(dict),  # The request's `previous_response_id`.
     # anthropic
     "redacted": _FLAG,  # Redacted thinking.
     "inline": _FLAG,  # A system turn among the messages.
-    "misplaced": _PIN,  # One that may not stand there.
-    "untrimmed": _PIN,  # A prefill that ends in white space.
-    "all_marks": _PIN,  # More cache breakpoints than are allowed.
-    "keep_links": _PIN,  # Citations and callers, whose sources may be missing.
     # gemini
     "snake": Note(list),  # The keys that were in snake_case.
     "snake_key": _FLAG,  # So was `system_instruction`.
@@ -97,9 +80,6 @@ NOTES = {
     "nested": _FLAG,  # Media within a result.
     "url_safe": _FLAG,  # Base64 in the URL-safe alphabet.
     "unpadded": _FLAG,  # Base64 without padding.
-    "unsigned": _PIN,  # A first call without a signature.
-    "own_name": _PIN,  # A result that names another tool than its call.
-    "omit_id": _PIN,  # A result without an id, among calls that have one.
     # ai_sdk
     "step": _FLAG,  # A `step-start` part led the message.
     # langchain and pydantic_ai. A remainder is an object's JSON, followed by its tags.
@@ -117,7 +97,9 @@ NOTES = {
     # adk, which also has `fields`
     "part_of": Note(str),  # The id of the event that an earlier message began.
 }
-PINS = frozenset(name for name, note in NOTES.items() if note.pin)
+# Rows of releases up to 0.2.0 name the fault that they keep.
+_FAULTS = "unanswered orphan in_place empty alone keep_form misplaced untrimmed all_marks unsigned"
+_PINS = frozenset({"verbatim", "keep_id", "own_name", "omit_id", *_FAULTS.split()})
 
 
 def is_sound(noted: Any) -> bool:
@@ -153,6 +135,12 @@ def note(piece: Piece | AnyMessage, format_name: str, **facts: Any) -> None:
     for key, fact in facts.items():
         if fact:
             piece.extras.setdefault(format_name, {})[key] = fact
+
+
+def is_pinned(message: AnyMessage, format_name: str) -> bool:
+    """Whether this format writes the message as it came, without mending it."""
+    pieces = message, *message.parts, *message.tool_calls
+    return any(p.extras and not _PINS.isdisjoint(notes(p, format_name)) for p in pieces)
 
 
 def remainder(wire: Json, written: Json) -> Json:
@@ -322,14 +310,12 @@ def unpin(message: AnyMessage) -> None:
 
 
 def _unpin_notes(noted: Json, format_name: str, message: AnyMessage, *, is_part: bool) -> None:
-    pins = PINS - {"opens", "apart"} if format_name == "anthropic" else PINS  # No faults there.
+    # A response on the server expires, and only Anthropic takes turns in any order.
+    layout = () if format_name == "anthropic" else ("opens", "apart")
+    for name in _PINS.union(layout, ["continues"]).intersection(noted):
+        del noted[name]
     if "turn" in noted:
         _drop_override(noted["turn"], "role")
-        settings = child(noted["turn"], "keys").keys() - {"role", "content"}
-        if settings and message.role in INSTRUCTION_ROLES:
-            pins -= {"empty"}  # A system turn may carry a setting and no text.
-    for pin in pins.intersection(noted):
-        del noted[pin]
     if message.tool_calls:
         # Reasoning that ends a reply may lead on to the next one, but not past results.
         noted.pop("last", None)
