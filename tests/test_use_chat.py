@@ -133,6 +133,7 @@ def test_a_browser_can_send_only_a_question(http):
         assert send(http, said, **keys).status_code == 422
     assert [send(http, said, id=odd).status_code for odd in ("a\0", "a" * 300)] == [422, 422]
     assert send(http, said, chat="a/b").status_code == 422
+    assert send(http, FILE | {"url": "gs://bucket/secret.pdf"}).status_code == 422
     assert send(http, *[said] * 21).status_code == 413
     assert send(http, {"type": "text", "text": " "}).status_code == 422
     assert http.get("/chats").json()["items"] == []

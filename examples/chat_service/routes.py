@@ -39,7 +39,7 @@ async def list_chats(
     return await chats.list_sessions(limit=limit, cursor=cursor)
 
 
-@router.get("/{chat}/messages")
+@router.get("/{chat}/messages", response_model_exclude={"__all__": {"extras"}})
 async def list_messages(
     chats: Chats, chat: str, last: PageSize = 50, before: int | None = None
 ) -> list[Message]:
@@ -83,12 +83,18 @@ def server_sent(name: str, data: Any) -> str:
 
 @router.post("/{chat}/history", status_code=201)
 async def upload_history(request: Request, chats: Chats, chat: str) -> Session:
-    """Start a chat from a History File, sent as the request body."""
-    return await chats.import_history(io.BytesIO(await request.body()), key=chat)
+    """Start a chat from the questions and answers in a History File, sent as the request body."""
+    upload = io.BytesIO(await request.body())
+    async with chats.transaction() as locked:
+        await locked.import_history(upload, key=chat)
+        # The rest is a user's word too, and may be instructions, or URLs for the model to fetch.
+        plain = await locked.export_history(chat, plain=True, include_compacted=True)
+        file = io.BytesIO(plain.to_json().encode())
+        return await locked.import_history(file, into=chat, replace=True)
 
 
 @router.get("/{chat}/history")
 async def download_history(chats: Chats, chat: str) -> Response:
-    history = await chats.export_history(chat, include_compacted=True)
+    history = await chats.export_history(chat, plain=True, include_compacted=True)
     headers = {"Content-Disposition": 'attachment; filename="history.json"'}
     return Response(history.to_json(), media_type="application/json", headers=headers)

@@ -10,7 +10,14 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Body, Request, Response
 from fastapi.responses import StreamingResponse
 
-from chatledger import AsyncRepository, InvalidInputError, LimitError, Message, NotFoundError
+from chatledger import (
+    AsyncRepository,
+    ChatMessage,
+    InvalidInputError,
+    LimitError,
+    Message,
+    NotFoundError,
+)
 from chatledger.formats import ai_sdk
 
 from . import turns
@@ -43,7 +50,7 @@ async def send(
     state, ui_id = request.state, str(messages[-1].get("id"))
     is_sent = trigger == "submit-message"
     line = await line_from(chats, chat, ui_id) if edited or not is_sent else []
-    if line and not is_sent and line[0].text == ai_sdk.decode(messages[-1:])[0].text:
+    if line and not is_sent and line[0].text == decoded(messages[-1]).text:
         question, *later = line
         if later:
             await chats.branch(chat, later[0].message_id)
@@ -98,11 +105,11 @@ async def download(chats: Chats, media_id: str) -> Response:
 
 
 async def shown(chats: AsyncRepository, chat: str, last: int = SHOWN_MESSAGES) -> list[Message]:
-    """The current line without summaries and instructions, which are for the model."""
+    """The current line without summaries, which are for the model."""
     messages = await chats.list_messages(
         chat, last=last, include_compacted=True, variants=True, load_media=False
     )
-    return [m for m in messages if not m.is_summary and m.role not in ("system", "developer")]
+    return [message for message in messages if not message.is_summary]
 
 
 def describe(message: Message, variants: Sequence[int]) -> dict[str, Any]:
@@ -118,15 +125,20 @@ async def streamed(chats: AsyncRepository, chat: str, reply: int) -> Response:
     return StreamingResponse(events, headers=ai_sdk.HEADERS)
 
 
+def decoded(wire: dict[str, Any]) -> ChatMessage:
+    """An edited question names its files as the history gave them. Any other URL is refused."""
+    return ai_sdk.decode([wire], allow_url=lambda url: url.startswith(MEDIA_PATH))[0]
+
+
 async def read_question(chats: AsyncRepository, wire: dict[str, Any]) -> Message:
-    said = ai_sdk.decode([wire])[0]
+    said = decoded(wire)
     is_blank = not said.text.strip() and all(part.type == "text" for part in said.parts)
     has_id = isinstance(wire.get("id"), str) and re.fullmatch(r"[ -~]{1,128}", wire["id"])
-    if said.role != "user" or is_blank or not has_id:
-        raise InvalidInputError("the last message should be the user's, with an id, and not blank")
+    if is_blank or not has_id:
+        raise InvalidInputError("the last message should have an id, and not be blank")
     if len(wire["parts"]) > QUESTION_PARTS:  # Each may name a large file, which is then loaded.
         raise LimitError(f"a question may have at most {QUESTION_PARTS} parts")
-    for part in wire["parts"]:  # An edited question names its files as the history gave them.
+    for part in wire["parts"]:
         if (url := str(part.get("url"))).startswith(MEDIA_PATH):
             data = base64.b64encode(await chats.get_media(url.removeprefix(MEDIA_PATH))).decode()
             part["url"] = f"data:{part.get('mediaType')};base64,{data}"

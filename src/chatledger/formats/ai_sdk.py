@@ -1,12 +1,10 @@
-"""The parts of a UI message. A tool's part holds both the call and its result.
+"""The Vercel AI SDK's UI messages, which `useChat` sends and shows, and their stream.
 
-UI messages. One of the assistant's holds a whole turn: each step, with its calls' results.
-
-The UI message stream: server-sent events from which `useChat` builds one assistant message.
-
-The Vercel AI SDK's UI messages, which `useChat` sends and shows, and their stream.
+One of the assistant's UI messages holds a whole turn: each step, in which a tool's part has both
+the call and its result. The stream is server-sent events from which the client builds that message.
 """
 
+import base64
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -16,7 +14,7 @@ from typing import Any, overload
 from chatledger.context.pairing import answered_calls
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.assembling import sequel_key
-from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline, parse_data_url
+from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline
 from chatledger.formats.shared.notes import (
     Piece,
     fold,
@@ -56,20 +54,258 @@ from chatledger.models import (
     OpaquePart,
     ReasoningPart,
     Role,
+    Source,
     TextPart,
     ToolCall,
 )
-from chatledger.models.messages import STOPPED, AnyMessage
+from chatledger.models.encoded import parse_data_url, to_data_url
+from chatledger.models.facts import tells
+from chatledger.models.media import references
+from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, AnyMessage
 
 NAME = "ai_sdk"
 
 MediaUrl = Callable[[str], str]
+AllowUrl = Callable[[str], bool]
+Describe = Callable[[Message], Json]
 
+STEP = {"type": "step-start"}
+_SOURCES = ("source-url", "source-document")
 _ANY_FILE = "application/octet-stream"
 _DENIED = "The user did not allow this call."
 
 
-def decode_part(wire: Json) -> ContentPart:
+def decode(
+    payload: object, *, trusted: bool = False, allow_url: AllowUrl | None = None
+) -> list[ChatMessage]:
+    """The messages in a list of UI messages, or in a request with `messages` or one `message`.
+
+    Unless `trusted`, anything but a user's text, data and files raises `FormatError`. A file must
+    be inline, or at a URL for which `allow_url` is true.
+    """
+    if isinstance(payload, list | tuple):
+        payload = {"messages": payload}
+    elif isinstance(payload, Mapping) and "message" in payload and "messages" not in payload:
+        payload = {"messages": [payload["message"]]}
+    messages: list[ChatMessage] = []
+    for index, wire in enumerate(objects(pick(payload, "messages").get("messages"), "messages")):
+        place = f"messages[{index}]"
+        turn = _decode_turn(wire if trusted else _vetted(wire, place, allow_url), place)
+        follows_reply = messages and messages[-1].role in ("assistant", "tool")
+        note(turn[0], NAME, apart=turn[0].role == "assistant" and bool(follows_reply))
+        messages += turn
+    return messages
+
+
+def encode(
+    messages: Iterable[AnyMessage],
+    *,
+    instructions: bool = False,
+    metadata: Describe | None = None,
+    media_url: MediaUrl | None = None,
+    strict: bool = False,
+) -> dict[str, Any]:
+    """The UI messages, under `messages`. Each has the id of the first stored message in it.
+
+    System and developer messages are left out, unless `instructions` is set. `metadata` gives what
+    the browser may know of a message, and `media_url` the address of a `media_id`. What a browser
+    cannot show warns or, if `strict`, raises.
+    """
+    history, losses = list(map(_checked, messages)), Losses(NAME, strict)
+    results = _results(history, losses)
+    wires: list[Json] = []
+    for index, message in enumerate(history):
+        if message.role == "tool" or (message.role in INSTRUCTION_ROLES and not instructions):
+            continue
+        goes_on = bool(wires) and wires[-1]["role"] == message.role == "assistant"
+        if not goes_on or notes(message, NAME).get("apart"):
+            wires.append(_envelope(message, index, metadata))
+        parts = _encode_step(message, results.get(index, {}), media_url)
+        if not all(parts):
+            losses.add(index, "a provider's own block, or a file that has no address")
+        wires[-1]["parts"] += filter(None, parts)
+    for wire in wires:
+        if not wire["parts"] and wire["role"] != "assistant":  # The SDK would refuse it.
+            wire["parts"] = [{"type": "text", "text": ""}]
+    losses.warn()
+    return {"messages": wires}
+
+
+def _results(history: list[AnyMessage], losses: Losses) -> dict[int, dict[int, AnyMessage]]:
+    """The tools' results, by the index of their call's message and then by the call's place."""
+    pairs = answered_calls(history)
+    results: dict[int, dict[int, AnyMessage]] = {}
+    for index, message in enumerate(history):
+        if pair := pairs.get(index):
+            results.setdefault(pair.caller, {})[pair.place] = message
+            if any(part.type != "text" for part in message.parts):
+                losses.add(index, "a result's media")
+        elif message.role == "tool":
+            losses.add(index, "a result without its call")
+    return results
+
+
+def _checked(message: object) -> AnyMessage:
+    """The message, or a copy without notes that no decoder wrote."""
+    if not isinstance(message, ChatMessage | Message):
+        raise InvalidInputError("messages: each should be a ChatMessage or a Message")
+    if all(is_sound(notes(p, NAME)) for p in (message, *message.parts, *message.tool_calls)):
+        return message
+    message = message.model_copy(deep=True)
+    for piece in (message, *message.parts, *message.tool_calls):
+        piece.extras.pop(NAME, None)
+    return message
+
+
+def _envelope(message: AnyMessage, index: int, describe: Describe | None) -> Json:
+    """The UI message that `message` opens, with no parts yet."""
+    role = "system" if message.role == "developer" else message.role
+    wire = restore({"role": role}, child(notes(message, NAME), "turn"))
+    wire = {"id": f"message-{index}", **wire, "role": role, "parts": []}
+    if isinstance(message, Message) and message.message_id:
+        wire["id"] = str(message.message_id)
+        if describe:
+            wire["metadata"] = child(wire, "metadata") | describe(message)
+    return wire
+
+
+def _encode_step(
+    message: AnyMessage, results: Mapping[int, AnyMessage], media_url: MediaUrl | None
+) -> list[Json]:
+    """A message's parts, given its results by their calls' places. An empty one is a loss."""
+    status = message.status if isinstance(message, Message) else "complete"
+    # A browser may run a call as soon as it sees one, so half of one is never shown.
+    calls = message.tool_calls if status == "complete" and message.role == "assistant" else []
+    tools = (_encode_call(call, results.get(place)) for place, call in enumerate(calls))
+    if message.role == "assistant" and NAME not in message.extras:
+        # The layout that a stream of deltas gives, so that a reload changes nothing.
+        state = "streaming" if status == "streaming" else "done"
+        words = filled(reasoning=message.reasoning, text=message.text)
+        others = (part for part in message.parts if part.type not in ("text", "reasoning"))
+        return [
+            dict(STEP),
+            *({"type": kind, "text": text, "state": state} for kind, text in words.items()),
+            *(_encode_part(part, media_url) for part in others),
+            *_beside(message, media_url),
+            *tools,
+        ]
+    parts = [dict(STEP)] if notes(message, NAME).get("step") else []
+    if message.reasoning_content:
+        parts.append({"type": "reasoning", "text": message.reasoning_content})
+    for piece in interleave(unfold(message, NAME), calls, NAME):
+        parts.append(next(tools) if isinstance(piece, ToolCall) else _encode_part(piece, media_url))
+    return parts + _beside(message, media_url)
+
+
+def _beside(message: AnyMessage, media_url: MediaUrl | None) -> list[Json]:
+    """The pictures and the sources of a reply that none of its parts shows."""
+    pictures = [_write(picture, media_url) for picture in _drawn(message)]
+    sources = {} if _own_sources(message) else {s.url or s.title: s for s in message.sources}
+    return [*pictures, *filter(None, map(_write_source, sources.values()))]
+
+
+def _drawn(message: AnyMessage) -> Iterator[ImagePart | ImageUrlPart]:
+    urls = message.drawn_images
+    left_out = iter(references(message) if urls else ())
+    for url in urls:
+        mime_type, data = parse_data_url(url)
+        if mime_type and not data and (media := next(left_out, None)):
+            yield ImagePart(mime_type=mime_type, media_id=media.media_id)
+        else:
+            yield ImageUrlPart(url=url)
+
+
+def _write_source(source: Source) -> Json:
+    named = {"sourceId": source.url or source.title} | filled(title=source.title)
+    if source.url.lower().startswith(("http://", "https://")):  # A page makes a link of it.
+        return {"type": "source-url", "url": source.url, **named}
+    return {"type": "source-document", "mediaType": _ANY_FILE, **named} if source.title else {}
+
+
+@tells("sources")
+def _own_sources(message: AnyMessage) -> list[Source]:
+    own = (part.data for part in message.parts if part.type == "opaque" and part.provider == NAME)
+    cited = (wire for wire in own if wire.get("type") in _SOURCES)
+    return [Source(url=string(wire, "url"), title=string(wire, "title")) for wire in cited]
+
+
+def _vetted(wire: Json, place: str, allow_url: AllowUrl | None) -> Json:
+    """A browser's message, with only the keys that can mean nothing to a provider or a store."""
+    if wire.get("role") != "user":
+        raise FormatError(f"{place}.role should be user; pass trusted=True for your own messages")
+    parts = [
+        _vetted_part(part, f"{place}.parts[{index}]", allow_url)
+        for index, part in enumerate(objects(wire.get("parts"), f"{place}.parts"))
+    ]
+    return _only(wire, "id", "role", "metadata") | {"parts": parts}
+
+
+def _vetted_part(wire: Json, place: str, allow_url: AllowUrl | None) -> Json:
+    match wire:
+        case {"type": "text", "text": str()}:
+            return _only(wire, "type", "text")
+        case {"type": str(kind)} if kind.startswith("data-"):
+            return _only(wire, "type", "id", "data")
+        case {"type": "file", "url": str(url)} if url:
+            if not (
+                _is_inline(url) if url[:5].lower() == "data:" else allow_url and allow_url(url)
+            ):
+                raise FormatError(f"{place}.url should hold a file, or be one that allow_url takes")
+            return _only(wire, "type", "url", "mediaType", "filename")
+    raise FormatError(f"{place} should be a text, file or data part")
+
+
+def _is_inline(url: str) -> bool:
+    """A provider would refuse every later request of a chat with a file that is empty or broken."""
+    try:
+        return bool(base64.b64decode(parse_data_url(url, _ANY_FILE)[1], validate=True))
+    except ValueError:
+        return False
+
+
+def _only(wire: Json, *keys: str) -> Json:
+    return {key: value for key, value in wire.items() if key in keys}
+
+
+def _decode_turn(wire: Json, place: str) -> list[ChatMessage]:
+    role = wire.get("role")
+    if role not in ("system", "user", "assistant"):
+        raise FormatError(f"{place}.role should be system, user or assistant")
+    steps: list[list[Json]] = [[]]
+    for index, part in enumerate(objects(wire.get("parts"), f"{place}.parts")):
+        if not string(part, "type"):
+            raise FormatError(f"{place}.parts[{index}] should have a type")
+        if part == STEP and role == "assistant" and index:
+            steps.append([])
+        steps[-1].append(part)
+    messages = [message for step in steps for message in _decode_step(role, step)]
+    rest = {key: value for key, value in wire.items() if key != "parts"}
+    note(messages[0], NAME, turn=remainder(rest, {"role": role}))
+    return messages
+
+
+def _decode_step(role: Role, wires: list[Json]) -> list[ChatMessage]:
+    is_marked = role == "assistant" and wires[:1] == [STEP]
+    pieces: list[Piece] = []
+    results: list[ChatMessage] = []
+    for wire in wires[is_marked:]:
+        if role == "assistant" and _is_call(wire):
+            call, result = _decode_call(wire)
+            pieces.append(call)
+            results += [result] if result else []
+        else:
+            pieces.append(_decode_part(wire))
+    parts, calls = separate(pieces, NAME)
+    message = new_message(role, parts=parts, tool_calls=calls)
+    if folded := fold(parts, NAME):
+        message.content, lengths, blocks = folded
+        message.parts = []
+        note(message, NAME, lengths=lengths, blocks=(any(blocks) or not message.content) and blocks)
+    note(message, NAME, step=is_marked)
+    return [message, *results]
+
+
+def _decode_part(wire: Json) -> ContentPart:
     part: ContentPart
     match wire:
         case {"type": "text", "text": str(text)}:
@@ -84,7 +320,7 @@ def decode_part(wire: Json) -> ContentPart:
     return part
 
 
-def encode_part(part: ContentPart, media_url: MediaUrl | None) -> Json:
+def _encode_part(part: ContentPart, media_url: MediaUrl | None) -> Json:
     """The part, or nothing if a browser could not show it."""
     written = _write(part, media_url)
     # A URL that was noted for its spelling is hollow once its media is left out.
@@ -123,18 +359,18 @@ def _write_file(part: ImagePart | AudioPart | FilePart, media_url: MediaUrl | No
     if media_url and part.media_id:
         url = media_url(part.media_id)
     elif part.data:
-        url = f"data:{mime_type};base64,{part.data}"
+        url = to_data_url(mime_type, part.data)
     written = {"type": "file", "mediaType": mime_type, "url": url} | filled(filename=filename)
     return written if url else {}
 
 
-def is_call(wire: Json) -> bool:
+def _is_call(wire: Json) -> bool:
     """Whether this is a call for the host to run. One that the provider ran is kept whole."""
     kind = string(wire, "type")
     return (kind == "dynamic-tool" or kind.startswith("tool-")) and not wire.get("providerExecuted")
 
 
-def decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
+def _decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
     name = string(wire, "toolName") or string(wire, "type").removeprefix("tool-")
     call = new_call(string(wire, "toolCallId"), name, to_json(wire.get("input", {})))
     result = new_message("tool", tool_call_id=call.id, name=name)
@@ -149,6 +385,7 @@ def decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
         case "output-denied", _:
             reason = string(child(wire, "approval"), "reason")
             result.content, result.is_error = reason or _DENIED, True
+            note(result, NAME, refusal=True)
         case _:
             note(call, NAME, **remainder(wire, _write_call(call, None)))
             return call, None
@@ -156,7 +393,7 @@ def decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
     return call, result
 
 
-def encode_call(call: ToolCall, result: AnyMessage | None) -> Json:
+def _encode_call(call: ToolCall, result: AnyMessage | None) -> Json:
     wire = restore(_write_call(call, result), notes(call, NAME))
     has_run = wire["state"] in ("output-available", "output-error")
     if has_run and child(wire, "approval").get("approved") is not True:
@@ -164,7 +401,7 @@ def encode_call(call: ToolCall, result: AnyMessage | None) -> Json:
     return wire
 
 
-def outcome(result: AnyMessage) -> Json:
+def _outcome(result: AnyMessage) -> Json:
     """The keys that a result gives its call's part."""
     if result.is_error:
         return {"state": "output-error", "errorText": result.text}
@@ -173,162 +410,19 @@ def outcome(result: AnyMessage) -> Json:
 
 
 def _write_call(call: ToolCall, result: AnyMessage | None) -> Json:
-    written = {"type": f"tool-{call.name}", "toolCallId": call.id, "state": "input-available"}
-    return written | {"input": _value(call.arguments or "{}")} | (outcome(result) if result else {})
+    written: Json = {"type": f"tool-{call.name}", "toolCallId": call.id, "state": "input-available"}
+    written |= {"input": _value(call.arguments or "{}")}
+    # A denial's reason is the result's text, so that the call's notes hold no copy of it.
+    if result and notes(result, NAME).get("refusal"):
+        approval = filled(reason=result.text != _DENIED and result.text)
+        return written | {"state": "output-denied", "approval": approval}
+    return written | (_outcome(result) if result else {})
 
 
 def _value(text: str) -> object:
     """The JSON value that `text` spells, or else the text."""
     value = from_json(text)
     return text if value is None and text != "null" else value
-
-
-Describe = Callable[[Message], Json]
-
-STEP = {"type": "step-start"}
-
-
-def decode(payload: object) -> list[ChatMessage]:
-    """The messages in a list of UI messages, or in a request with `messages` or one `message`."""
-    if isinstance(payload, list | tuple):
-        payload = {"messages": payload}
-    elif isinstance(payload, Mapping) and "message" in payload and "messages" not in payload:
-        payload = {"messages": [payload["message"]]}
-    messages: list[ChatMessage] = []
-    for index, wire in enumerate(objects(pick(payload, "messages").get("messages"), "messages")):
-        turn = _decode_turn(wire, f"messages[{index}]")
-        follows_reply = messages and messages[-1].role in ("assistant", "tool")
-        note(turn[0], NAME, apart=turn[0].role == "assistant" and bool(follows_reply))
-        messages += turn
-    return messages
-
-
-def encode(
-    messages: Iterable[AnyMessage],
-    *,
-    metadata: Describe | None = None,
-    media_url: MediaUrl | None = None,
-    strict: bool = False,
-) -> dict[str, Any]:
-    """The UI messages, under `messages`. Each has the id of the first stored message in it.
-
-    `metadata` gives what the browser may know of that message, and `media_url` the address of a
-    `media_id`. What a browser cannot show warns or, if `strict`, raises.
-    """
-    history, losses = list(map(checked, messages)), Losses(NAME, strict)
-    pairs = answered_calls(history)
-    results: dict[int, dict[int, AnyMessage]] = {}
-    for index, pair in pairs.items():
-        results.setdefault(pair.caller, {})[pair.place] = history[index]
-    wires: list[Json] = []
-    for index, message in enumerate(history):
-        if message.role == "tool":
-            if index not in pairs:
-                losses.add(index, "a result without its call")
-            elif any(part.type != "text" for part in message.parts):
-                losses.add(index, "a result's media")
-            continue
-        goes_on = bool(wires) and wires[-1]["role"] == message.role == "assistant"
-        if not goes_on or notes(message, NAME).get("apart"):
-            wires.append(envelope(message, index, metadata))
-        parts = encode_step(message, results.get(index, {}), media_url)
-        if not all(parts):
-            losses.add(index, "a provider's own block, or a file that has no address")
-        wires[-1]["parts"] += filter(None, parts)
-    for wire in wires:
-        if not wire["parts"] and wire["role"] != "assistant":  # The SDK would refuse it.
-            wire["parts"] = [{"type": "text", "text": ""}]
-    losses.warn()
-    return {"messages": wires}
-
-
-def checked(message: object) -> AnyMessage:
-    """The message, or a copy without notes that no decoder wrote."""
-    if not isinstance(message, ChatMessage | Message):
-        raise InvalidInputError("messages: each should be a ChatMessage or a Message")
-    if all(is_sound(notes(p, NAME)) for p in (message, *message.parts, *message.tool_calls)):
-        return message
-    message = message.model_copy(deep=True)
-    for piece in (message, *message.parts, *message.tool_calls):
-        piece.extras.pop(NAME, None)
-    return message
-
-
-def envelope(message: AnyMessage, index: int, describe: Describe | None) -> Json:
-    """The UI message that `message` opens, with no parts yet."""
-    role = "system" if message.role == "developer" else message.role
-    wire = restore({"role": role}, child(notes(message, NAME), "turn"))
-    wire = {"id": f"message-{index}", **wire, "role": role, "parts": []}
-    if isinstance(message, Message) and message.message_id:
-        wire["id"] = str(message.message_id)
-        if describe:
-            wire["metadata"] = child(wire, "metadata") | describe(message)
-    return wire
-
-
-def encode_step(
-    message: AnyMessage, results: Mapping[int, AnyMessage], media_url: MediaUrl | None
-) -> list[Json]:
-    """A message's parts, given its results by their calls' places. An empty one is a loss."""
-    status = message.status if isinstance(message, Message) else "complete"
-    # A browser may run a call as soon as it sees one, so half of one is never shown.
-    calls = message.tool_calls if status == "complete" and message.role == "assistant" else []
-    tools = (encode_call(call, results.get(place)) for place, call in enumerate(calls))
-    if message.role == "assistant" and NAME not in message.extras:
-        # The layout that a stream of deltas gives, so that a reload changes nothing.
-        state = "streaming" if status == "streaming" else "done"
-        words = filled(reasoning=message.reasoning, text=message.text)
-        others = (part for part in message.parts if part.type not in ("text", "reasoning"))
-        return [
-            dict(STEP),
-            *({"type": kind, "text": text, "state": state} for kind, text in words.items()),
-            *(encode_part(part, media_url) for part in others),
-            *tools,
-        ]
-    parts = [dict(STEP)] if notes(message, NAME).get("step") else []
-    if message.reasoning_content:
-        parts.append({"type": "reasoning", "text": message.reasoning_content})
-    for piece in interleave(unfold(message, NAME), calls, NAME):
-        parts.append(next(tools) if isinstance(piece, ToolCall) else encode_part(piece, media_url))
-    return parts
-
-
-def _decode_turn(wire: Json, place: str) -> list[ChatMessage]:
-    role = wire.get("role")
-    if role not in ("system", "user", "assistant"):
-        raise FormatError(f"{place}.role should be system, user or assistant")
-    steps: list[list[Json]] = [[]]
-    for index, part in enumerate(objects(wire.get("parts"), f"{place}.parts")):
-        if not string(part, "type"):
-            raise FormatError(f"{place}.parts[{index}] should have a type")
-        if part == STEP and role == "assistant" and index:
-            steps.append([])
-        steps[-1].append(part)
-    messages = [message for step in steps for message in _decode_step(role, step)]
-    rest = {key: value for key, value in wire.items() if key != "parts"}
-    note(messages[0], NAME, turn=remainder(rest, {"role": role}))
-    return messages
-
-
-def _decode_step(role: Role, wires: list[Json]) -> list[ChatMessage]:
-    is_marked = role == "assistant" and wires[:1] == [STEP]
-    pieces: list[Piece] = []
-    results: list[ChatMessage] = []
-    for wire in wires[is_marked:]:
-        if role == "assistant" and is_call(wire):
-            call, result = decode_call(wire)
-            pieces.append(call)
-            results += [result] if result else []
-        else:
-            pieces.append(decode_part(wire))
-    parts, calls = separate(pieces, NAME)
-    message = new_message(role, parts=parts, tool_calls=calls)
-    if folded := fold(parts, NAME):
-        message.content, lengths, blocks = folded
-        message.parts = []
-        note(message, NAME, lengths=lengths, blocks=(any(blocks) or not message.content) and blocks)
-    note(message, NAME, step=is_marked)
-    return [message, *results]
 
 
 HEADERS = MappingProxyType(
@@ -412,8 +506,8 @@ class _Turn:
             yield from self._say(item.message_id, item.reasoning, item.text)
             if item.end:
                 yield from self._end_step(item.message, item.end)
-        elif (message := checked(item)).role == "tool":
-            keys = outcome(message)
+        elif (message := _checked(item)).role == "tool":
+            keys = _outcome(message)
             kind = f"tool-{keys.pop('state')}"
             yield {"type": kind, "toolCallId": message.tool_call_id, **keys}
         elif message.role == "assistant":
@@ -448,13 +542,15 @@ class _Turn:
     def _end_step(self, message: AnyMessage | None, end: str) -> Iterator[Json]:
         yield from (self._chunk(kind, "end") for kind in self._open)
         self._open, self._in_step, self._first = [], False, self._first or message
-        for part in encode_step(checked(message), {}, self._media_url) if message else ():
-            if is_call(part):
+        for part in _encode_step(_checked(message), {}, self._media_url) if message else ():
+            if _is_call(part):
                 name = part.get("toolName") or part["type"].removeprefix("tool-")
                 call = {"toolCallId": part["toolCallId"], "input": part.get("input", {})}
                 yield {"type": "tool-input-available", "toolName": name, **call}
             elif part.get("type") == "file":
                 yield without(part, "filename")
+            elif part.get("type") in _SOURCES:
+                yield part
         yield {"type": "finish-step"}
         reason = getattr(message, "finish_reason", "")
         finish = {"type": "finish"} | filled(finishReason=_FINISH_REASONS.get(reason, reason))
