@@ -21,6 +21,7 @@ from chatledger.store.encryption import EncryptionMethods
 from chatledger.store.media import MediaMethods
 from chatledger.store.messages import MessageMethods
 from chatledger.store.methods import Awaited, operation
+from chatledger.store.redaction import RedactionMethods
 from chatledger.store.retention import RetentionMethods
 from chatledger.store.search import SearchMethods
 from chatledger.store.sessions import SessionMethods
@@ -50,6 +51,7 @@ class Methods(
     AppendMethods,
     StreamMethods,
     MessageMethods,
+    RedactionMethods,
     MediaMethods,
     VariantMethods,
     CopyMethods,

@@ -57,6 +57,7 @@ def naming_calls(repo, session, message_id, plan):
         "plan_compaction": lambda: repo.plan_compaction(session, keep_turns=1),
         "apply_compaction": lambda: repo.apply_compaction(plan, "summary"),
         "update_message": lambda: repo.update_message(session, message_id, content="changed"),
+        "redact_message": lambda: repo.redact_message(session, message_id),
         "delete_message": lambda: repo.delete_message(session, message_id),
         "restore_message": lambda: repo.restore_message(session, message_id),
         "compact_messages": lambda: repo.compact_messages(session, "summary"),

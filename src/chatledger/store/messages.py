@@ -144,7 +144,9 @@ class MessageMethods(BaseRepository):
     ) -> Message:
         """Change the fields that are given, and return the message as it now is.
 
-        No old text stays behind. Token counts stay, and `usage_stale` is set if the body changed.
+        What a format derived from the old text, such as citations, goes with it. To remove all that
+        a message said, use `redact_message`. Token counts stay, and `usage_stale` is set if the
+        body changed.
 
         Args:
             session: The session's id or key.
@@ -184,7 +186,7 @@ class MessageMethods(BaseRepository):
 
         Deleting the active summary undoes its compaction.
         """
-        return set_deleted(
+        return _set_deleted(
             self._scope, lock_session(self._scope, session, expected_version), message_id, now_ms()
         )
 
@@ -193,7 +195,7 @@ class MessageMethods(BaseRepository):
         self, session: SessionRef, message_id: Id, *, expected_version: Int64 | None = None
     ) -> Message:
         """Undo a delete. A message that the active summary stands for comes back archived."""
-        return set_deleted(
+        return _set_deleted(
             self._scope, lock_session(self._scope, session, expected_version), message_id, 0
         )
 
@@ -284,7 +286,7 @@ def read_page(
     return found[::-1] if newest_first else found
 
 
-def set_deleted(scope: Scope, row: SessionRow, message_id: int, deleted_at: int) -> Message:
+def _set_deleted(scope: Scope, row: SessionRow, message_id: int, deleted_at: int) -> Message:
     # Deleting is the way past a message whose media is lost, so it must not depend on that.
     message = locked_message(scope, row.session_id, message_id, load_media=False)
     if bool(message.deleted_at) == bool(deleted_at):

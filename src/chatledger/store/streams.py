@@ -563,7 +563,7 @@ class Writer:
         is_late = self.stopped and stored.status != "streaming" and was_saved
         # Later reasoning or calls could repeat what a redaction has removed.
         is_redacted = "content" in self._edits or "parts" in self._edits
-        self._is_settled |= is_late or is_redacted
+        self._is_settled |= is_late or is_redacted or (self.stopped and stored.usage_stale)
 
     def _drafts(self, said: list[ChatMessage]) -> list[Message]:
         known, drafts = self.message, []
