@@ -114,7 +114,7 @@ def test_an_error_after_the_last_event_still_fails_the_reply(name):
 @each_format
 def test_what_is_not_this_providers_stream_is_refused(name):
     others = [events_of(other, response(other)) for other in ASSEMBLERS if other != name]
-    for events in [*others, ["data: {}"], [None], "text", response(name), None]:
+    for events in [*others, ["data: {}"], "text", response(name), None]:
         with pytest.raises(FormatError):
             getattr(formats, name).decode_stream(events, partial=True)
 
@@ -178,10 +178,6 @@ COMPATIBLE = {
     "calls with one index": (
         [{"tool_calls": [chat_call(call_id, index=0)]} for call_id in "ab"],
         assistant(None, tool_calls=[chat_call("a"), chat_call("b")]),
-    ),
-    "calls with no index or id": (
-        [{"tool_calls": [chat_call("", **_SIGNED), chat_call("")]}],
-        assistant(None, tool_calls=[chat_call("", **_SIGNED), chat_call("")]),
     ),
     "a call repeated in each chunk": (
         [{"tool_calls": [chat_call("a", piece, index=0)]} for piece in "{}"],

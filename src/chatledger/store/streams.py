@@ -1,17 +1,8 @@
-"""A reply that is saved while it streams in, and stopping one.
+"""Streaming: a reply is saved while it arrives, and any process can follow it or stop it.
 
-Saving a reply as it arrives: its deltas in batches, and at the end the whole message.
-
-Following a reply from any process, by asking the database for what is new.
-
-The text of a reply that is still streaming, kept as numbered batches so that none is rewritten.
-
-A message's text is either in its row or in its batches. While it has batches, the row's body is
-blank. Whatever writes the body deletes them in the same transaction, and no more are added.
-
-The formats whose streams can be gathered, by name.
-
-A streaming reply, awaited.
+Its deltas are stored as numbered batches, so that none is rewritten, and at the end the whole
+message takes their place. The text is either in the row or in its batches: while it has batches,
+the row's body is blank, and whatever writes the body deletes them in the same transaction.
 """
 
 import threading
@@ -40,6 +31,7 @@ from chatledger.errors import (
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.assembling import Assembler, Deltas, sequel_key
 from chatledger.formats.shared.edits import edited_fields
+from chatledger.formats.shared.outcome import give_ids, raised_error
 from chatledger.models import ChatMessage, Delta, Message, Status, Usage
 from chatledger.models.messages import (
     MAX_INT64,
@@ -51,6 +43,7 @@ from chatledger.models.messages import (
     Text,
     checked,
     has_usage,
+    keep_error,
 )
 from chatledger.store.appending import add_costs, add_messages, stamped
 from chatledger.store.conditions import in_live_session, is_message, read_cursor, write_cursor
@@ -267,6 +260,7 @@ class StreamMethods(BaseRepository):
                 if not writer.stopped:  # It is that of an outer block's reply.
                     raise
         except BaseException as error:
+            writer.error = raised_error(error)
             try:
                 _finish(writer, "interrupted", reply.metadata)
             except ChatLedgerError as unsaved:
@@ -398,6 +392,7 @@ class Writer:
         self.fresh = Deltas()  # Not yet in a batch.
         self.usage: Usage | None = None
         self.final: ChatMessage | None = None
+        self.error = ""  # The provider's, if its SDK has raised it.
         self.stopped = self.ended = False
         self._store, self._interval = store, min(interval, SIGN_OF_LIFE_SECONDS)
         self._first_metadata = deepcopy(message.metadata)
@@ -442,8 +437,11 @@ class Writer:
         """Store the whole reply."""
         self._take_batch(last=True)
         if self.final or not self.assembler:
-            self._save_whole([self.final or self._gathered()], status, metadata)
+            reply = self.final or self._gathered(is_finished=status == "complete")
+            give_ids(reply.tool_calls)
+            self._save_whole([reply], status, metadata)
             return
+        self.error = self.assembler.error or self.error
         try:
             said = self.assembler.messages()
         except FormatError:
@@ -479,11 +477,11 @@ class Writer:
             if self.fresh:
                 self._unsaved.append(self.fresh.take_batch(last=last))
 
-    def _gathered(self) -> ChatMessage:
+    def _gathered(self, is_finished: bool = False) -> ChatMessage:
         gathered = deepcopy(self._saved)
         for batch in self._unsaved:
             gathered.add_batch(batch)
-        return self.heading().model_copy(update=gathered.fields())
+        return self.heading().model_copy(update=gathered.fields(is_finished))
 
     def _save_batches(self) -> bool:
         heading = self.heading()
@@ -535,6 +533,7 @@ class Writer:
                 overtaken or stored.usage_stale or ending != "complete" or not is_active
             ):
                 first, sequel = self._as_one(drafts), []
+            keep_error(first, self.error)
             changes = {name: getattr(first, name) for name in _SAVED} | {"status": ending}
             changes |= edited_fields(first, *map(self._edits.get, _EDITABLE))
             if self._is_settled:

@@ -1,24 +1,23 @@
-"""Gathering a provider's stream events into the response that it would have sent whole.
+"""Gathering a reply while it streams: from a provider's events, or from the host's own deltas.
 
-Only `decode_response` then reads that response, so a streamed reply cannot differ from another.
-Events belong to the caller: an object from one is copied before anything is added to it.
-
-A reply, gathered from its deltas.
-
-A batch of deltas is stored as JSON: `text`, `reasoning`, and `calls` as lists of index, id, name
-and arguments. Each holds only what is new.
+An `Assembler` gathers events into the response that the provider would have sent whole. Only
+`decode_response` then reads that response, so a streamed reply cannot differ from another. Events
+belong to the caller: an object from one is copied before anything is added to it.
 """
 
 import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chatledger.errors import FormatError, InvalidInputError
+from chatledger.formats.shared.outcome import error_text
+from chatledger.formats.shared.think_tags import TagReader
 from chatledger.formats.shared.wire import Json, filled, to_json
 from chatledger.models import ChatMessage, ToolCall
-from chatledger.models.messages import well_formed
+from chatledger.models.messages import json_object, keep_error, well_formed
 
 
 class Added(NamedTuple):
@@ -65,8 +64,10 @@ class Assembler(ABC):
     def __init__(self) -> None:
         self.ended = False  # The provider has said that the reply is over.
         self.failed = False  # The provider has reported an error.
+        self.error = ""  # The first error that the provider has reported.
         self._added = {"text": "", "reasoning": ""}
         self._places: dict[str, Hashable] = {}
+        self._tags: dict[Hashable, TagReader] = defaultdict(TagReader)
 
     @property
     def complete(self) -> bool:
@@ -74,6 +75,8 @@ class Assembler(ABC):
 
     def feed(self, event: object) -> Added:
         """Take the next event, an SDK's object or its JSON. An unknown kind adds nothing."""
+        if event is None:  # A keep-alive, `data: null`.
+            return Added()
         if hasattr(type(event), "model_dump"):
             event = event.model_dump(by_alias=True, exclude_unset=True, warnings=False)  # type: ignore[attr-defined]
         if not isinstance(event, Mapping):
@@ -84,7 +87,9 @@ class Assembler(ABC):
 
     def messages(self) -> list[ChatMessage]:
         """The reply so far."""
-        return self._decode(settled(self._content()))
+        messages = self._decode(settled(self._content()))
+        keep_error(next(m for m in reversed(messages) if m.role == "assistant"), self.error)
+        return messages
 
     def heading(self) -> ChatMessage:
         """An empty message with the model and usage so far. Its cost is the same at any length."""
@@ -101,12 +106,25 @@ class Assembler(ABC):
             raise FormatError(f"the stream {fault}; partial=True gives what arrived")
         return self.messages()
 
+    def _fail(self, error: object) -> None:
+        """Take a provider's error, or the event that holds it."""
+        self.failed = True
+        self.error = self.error or error_text(error)
+
     def _tell(self, kind: str, place: Hashable, piece: str) -> None:
         """Report "text" or "reasoning". As in a message, each block has a line of its own."""
         if piece or kind == "text":
             starts_line = self._places.get(kind, place) != place
             self._added[kind] += "\n" * starts_line + piece
             self._places[kind] = place
+
+    def _tell_tagged(self, place: Hashable, piece: str) -> None:
+        """Report a text that may begin with reasoning in `<think>` tags."""
+        for thought, words in self._tags[place].read(piece):
+            if thought:
+                self._tell("reasoning", (place, thought), words)
+            else:
+                self._tell("text", place, words)
 
     @abstractmethod
     def _take(self, event: Json) -> None:
@@ -121,72 +139,146 @@ class Assembler(ABC):
         """What `decode_response` gives for the response so far, with this content."""
 
 
-_Key = str | int  # "text", "reasoning", or the index of a call.
+def joined_arguments(pieces: list[str]) -> str:
+    """A finished call's arguments, less what a server has sent again.
+
+    Pieces that add up to a JSON object are true ones, whatever they look like. Others are repeats
+    only if the last is an object that says all that they say. If not, nothing is left out.
+    """
+    whole = "".join(pieces)
+    if len(pieces) < 2 or json_object(whole) is not None:
+        return whole
+    # Some gateways open or close each call with the arguments of one that has none.
+    pieces = pieces[pieces[0] == "{}" : len(pieces) - (pieces[-1] == "{}")] or ["{}"]
+    if json_object(bare := "".join(pieces)) is not None:
+        return bare
+    last = pieces[-1]
+    earlier = [piece for piece in pieces if piece != last]
+    so_far = "".join(earlier)
+    if (said := json_object(last)) is None:
+        return whole
+    is_repeat = last.startswith(so_far) or all(map(last.startswith, earlier))
+    return last if is_repeat or json_object(so_far) == said else whole
+
+
+@dataclass
+class Call:
+    """A tool call so far. `rest` is for the other keys that a format gathers."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    times_named: int = 0
+    pieces: list[str] = field(default_factory=list)
+    rest: Json = field(default_factory=dict)
+
+    def arguments(self, is_finished: bool) -> str:
+        """Of a call that was cut off, a true piece cannot be told from a repeat."""
+        return joined_arguments(self.pieces) if is_finished else "".join(self.pieces)
+
+    def is_followed_by(self, call_id: str, name: str, piece: str) -> bool:
+        """Whether a delta at this call's index begins another call. Only one with a name can."""
+        if not (name and self.name):
+            return False
+        if call_id and self.id and call_id != self.id:
+            return True
+        if name != self.name:  # A name may itself come in pieces, ahead of the arguments.
+            return bool(self.pieces) or not self.id
+        if self.id or not (self.pieces and self.pieces[-1].rstrip().endswith("}")):
+            return False
+        if (said := json_object(self.arguments(True))) is None:
+            return False
+        if not piece.strip():  # Some servers repeat the name in every delta.
+            return self.times_named == 1
+        # The same again is a repeat after pieces, and a second call after a whole one.
+        return json_object(piece) != said or len(self.pieces) == 1
+
+
+class Calls:
+    """A reply's calls so far. Some servers give parallel calls one index, or none, and no ids."""
+
+    def __init__(self) -> None:
+        self._all: list[Call] = []
+        self._latest: dict[tuple[int, str], Call] = {}  # By index and id, and by index alone.
+
+    def add(self, index: int | None, call_id: str, name: str, piece: str) -> Call:
+        """Add a delta to the call that it belongs to, and return that."""
+        place = index or 0
+        call = self._latest.get((place, call_id)) or self._latest.get((place, ""))
+        is_unplaced = index is None and name and not call_id
+        if not call or is_unplaced or call.is_followed_by(call_id, name, piece):
+            self._all.append(call := Call(place))
+        call.id = call.id or call_id
+        call.name += name if name != call.name else ""
+        call.times_named += bool(name)
+        call.pieces += [piece] if piece else []
+        self._latest[place, call.id] = self._latest[place, ""] = call
+        return call
+
+    def in_order(self) -> list[Call]:
+        return sorted(self._all, key=lambda call: call.index)
 
 
 class Deltas:
+    """A reply's text, reasoning and calls, as the pieces in which they came.
+
+    A batch of them is stored as JSON: `text`, `reasoning`, and `calls` as lists of index, id, name
+    and arguments. Each holds only what is new.
+    """
+
     def __init__(self, batches: Iterable[str] = ()) -> None:
-        self._pieces: dict[_Key, list[str]] = defaultdict(list)
-        self._calls: dict[int, tuple[str, str]] = {}
+        self._words: dict[str, list[str]] = defaultdict(list)
+        self._new_calls: list[tuple[int, str, str, str]] = []
+        self._calls = Calls()
         for batch in batches:
             self.add_batch(batch)
 
     def __bool__(self) -> bool:
-        return bool(self._pieces)
+        return bool(self._words or self._new_calls)
 
     def add_text(self, delta: str | None) -> None:
-        if _checked(delta):
-            self._pieces["text"].append(delta or "")
+        if piece := _checked(delta):
+            self._words["text"].append(piece)
 
     def add_reasoning(self, delta: str | None) -> None:
-        if _checked(delta):
-            self._pieces["reasoning"].append(delta or "")
+        if piece := _checked(delta):
+            self._words["reasoning"].append(piece)
 
     def add_tool_call(
         self, index: int, call_id: str | None, name: str | None, arguments: str | None
     ) -> None:
-        if not isinstance(index, int) or not all(
-            isinstance(x, str | None) for x in (call_id, name)
-        ):
-            raise InvalidInputError("a tool call has an int index, and a str id and name")
-        piece = _checked(arguments)
-        known_id, known_name = self._calls.get(index, ("", ""))
-        self._calls[index] = well_formed(call_id or known_id), well_formed(name or known_name)
-        self._pieces[index].append(piece)
+        if not isinstance(index, int):
+            raise InvalidInputError(f"a tool call's index is an int, not {type(index).__name__}")
+        self._new_calls.append((index, _checked(call_id), _checked(name), _checked(arguments)))
 
     def add_batch(self, batch: str) -> None:
         added = json.loads(batch)
         self.add_text(added.get("text"))
         self.add_reasoning(added.get("reasoning"))
         for call in added.get("calls", ()):
-            self.add_tool_call(*call)
+            self._calls.add(*call)
 
     def take_batch(self, *, last: bool) -> str:
         """Remove the deltas. Half of a surrogate pair stays to await the other, unless `last`."""
-        taken = {key: "".join(pieces) for key, pieces in self._pieces.items()}
-        self._pieces.clear()
+        taken = {key: "".join(pieces) for key, pieces in self._words.items()}
+        calls, self._new_calls = self._new_calls, []
+        self._words.clear()
         for key, words in taken.items():
             if not last and "\ud800" <= words[-1:] <= "\udbff":
-                self._pieces[key].append(words[-1])
+                self._words[key].append(words[-1])
                 words = words[:-1]
             taken[key] = well_formed(words)
-        calls = [[key, *self._calls[key], taken[key]] for key in taken if isinstance(key, int)]
-        return to_json(
-            filled(text=taken.get("text"), reasoning=taken.get("reasoning"), calls=calls)
-        )
+        # In a call's piece such a half is escaped, and meets the other when the pieces are joined.
+        return to_json(filled(**taken, calls=calls)).encode(errors="backslashreplace").decode()
 
-    def fields(self) -> dict[str, Any]:
-        """The fields of a message that the deltas spell."""
-
-        def whole(key: _Key) -> str:
-            return "".join(self._pieces.get(key, ()))
-
+    def fields(self, is_finished: bool = False) -> dict[str, Any]:
+        """The fields of a message that the batches spell."""
         return {
-            "content": whole("text"),
-            "reasoning_content": whole("reasoning"),
+            "content": "".join(self._words.get("text", ())),
+            "reasoning_content": "".join(self._words.get("reasoning", ())),
             "tool_calls": [
-                ToolCall(id=call_id, name=name, arguments=whole(index))
-                for index, (call_id, name) in sorted(self._calls.items())
+                ToolCall(id=call.id, name=call.name, arguments=call.arguments(is_finished))
+                for call in self._calls.in_order()
             ],
         }
 

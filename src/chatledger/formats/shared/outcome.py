@@ -1,12 +1,14 @@
 """How a reply ended and what it cost, in the words of any provider or framework."""
 
+import secrets
+from collections.abc import Iterable
 from decimal import Decimal
 
 from pydantic import TypeAdapter, ValidationError
 
-from chatledger.formats.shared.wire import Json, child
-from chatledger.models import ChatMessage, Usage
-from chatledger.models.messages import EXACT, MAX_INT64, Dollars, FinishReason
+from chatledger.formats.shared.wire import Json, child, string
+from chatledger.models import ChatMessage, ToolCall, Usage
+from chatledger.models.messages import EXACT, MAX_INT64, Dollars, FinishReason, well_formed
 
 _WORDS: dict[FinishReason, str] = {
     "": "finish_reason_unspecified in_progress queued",
@@ -18,6 +20,11 @@ _WORDS: dict[FinishReason, str] = {
 }
 _REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
 _DOLLARS: TypeAdapter[Decimal] = TypeAdapter(Dollars)
+_LONGEST_ERROR = 1000  # A proxy may send a whole page.
+# The SDKs that raise in place of an error event, and where their `APIError` holds that event.
+_SDK_ERRORS = dict.fromkeys(("openai", "anthropic", "groq", "cerebras"), "body") | {
+    "google": "details"
+}
 
 
 def finish_reason(word: object, reply: ChatMessage) -> FinishReason:
@@ -31,6 +38,34 @@ def finish_reason(word: object, reply: ChatMessage) -> FinishReason:
 def responses_ending(response: Json) -> object:
     """The word for how a response of the Responses API ended."""
     return child(response, "incomplete_details").get("reason") or response.get("status")
+
+
+def error_text(error: object) -> str:
+    """A provider's error, or the event that holds it, as its code and its message."""
+    if isinstance(error, dict):
+        error = error.get("error") or error
+    if isinstance(error, dict):
+        codes = (string(error, key) for key in ("code", "status", "type"))
+        code = next(filter(None, codes), error.get("code"))
+        error = ": ".join(str(word) for word in (code, string(error, "message")) if word)
+    return well_formed(error[:_LONGEST_ERROR]) if error and isinstance(error, str) else "error"
+
+
+def raised_error(raised: BaseException) -> str:
+    """The provider's error in an SDK's exception. Any other's text may hold the host's secrets."""
+    if isinstance(raised, BaseExceptionGroup):
+        return next(filter(None, map(raised_error, raised.exceptions)), "")
+    for kind in type(raised).__mro__:
+        holder = _SDK_ERRORS.get(kind.__module__.partition(".")[0])
+        if holder and kind.__name__ == "APIError":
+            return error_text(getattr(raised, holder, None) or type(raised).__name__)
+    return ""
+
+
+def give_ids(calls: Iterable[ToolCall]) -> None:
+    """Give each call without an id a random one: a session may hold the same call twice."""
+    for call in calls:
+        call.id = call.id or f"call_{secrets.token_hex(12)}"
 
 
 def dollars(amount: object) -> Decimal | None:
@@ -54,13 +89,14 @@ def stated_cost(usage: Json) -> Decimal | None:
 def concluded(
     messages: list[ChatMessage], model: str, ending: object, usage: Json, **counts: int
 ) -> list[ChatMessage]:
-    """A response's messages with its model, and its outcome on the last that the model wrote."""
+    """A response's messages with its model and ids, and its outcome on the model's last one."""
     written = [message for message in messages if message.role == "assistant"]
     if not written:
         written = [ChatMessage(role="assistant")]
         messages = [*messages, *written]
     for message in written:
         message.model = model
+        give_ids(message.tool_calls)
     last = written[-1]
     tokens = {name: min(value, MAX_INT64) for name, value in counts.items()}
     last.usage = Usage.model_validate({**tokens, "cost": stated_cost(usage)})
