@@ -48,7 +48,8 @@ _ROLES = (*get_args(Role), "function")
 def decode(payload: object) -> list[ChatMessage]:
     """The history in a request body."""
     wires = objects(pick(payload, "messages").get("messages"), "messages")
-    return CODEC.exact([_decode_message(wire, f"messages[{i}]") for i, wire in enumerate(wires)])
+    messages = [_decode_message(wire, f"messages[{i}]") for i, wire in enumerate(wires)]
+    return CODEC.exactly(messages, {"messages": wires}, _for_openai)
 
 
 def decode_response(response: object) -> list[ChatMessage]:
@@ -89,17 +90,19 @@ def encode(
         raise InvalidInputError(f"api: should be one of {', '.join(APIS)}")
     if api == "openai":
         losses = Losses(NAME, strict)
-        steps = CODEC.steps(messages, losses)
-        wires = list(map(_encode_message, steps))
+        payload = _for_openai(messages, losses)
     else:
         losses, rules = Losses(f"{NAME} for {api}", strict), APIS[api]
         steps = replace(CODEC, call_rules=rules.calls).steps(map(_unpinned, messages), losses)
         steps = reordered(steps, rules, losses)
-        wires = fitted(steps, list(map(_encode_message, steps)), rules, losses)
-    payload = {"messages": wires}
-    report_size(api, steps, payload, losses)
+        payload = {"messages": fitted(steps, list(map(_encode_message, steps)), rules, losses)}
+    report_size(api, [], payload, losses)
     losses.warn()
     return payload
+
+
+def _for_openai(messages: Iterable[AnyMessage], losses: Losses) -> Json:
+    return {"messages": list(map(_encode_message, CODEC.steps(messages, losses)))}
 
 
 def _unpinned(message: AnyMessage) -> AnyMessage:

@@ -25,7 +25,6 @@ from chatledger.formats.responses_items import (
     encode_result,
     is_call,
     is_result,
-    pin_pairs,
     usual_items,
 )
 from chatledger.formats.shared.assembling import Assembler, grow, position, settled
@@ -75,13 +74,15 @@ def decode(payload: object) -> list[ChatMessage]:
     if messages and "previous_response_id" in body:
         # The history before these items lives on the server, and this is the only way to it.
         note(messages[0], NAME, continues={"previous_response_id": body["previous_response_id"]})
-    pin_pairs(CODEC.exact(messages))
     for trigger in _early_triggers([(m.parts, m.tool_calls) for m in messages]):
         note(trigger, NAME, verbatim=True)
-    if not isinstance(text, str) and any("id" in item for item in body["input"]):
-        for message in messages:  # An item's id may repeat one in another batch.
-            note(message, NAME, keep_id=message.role == "assistant")
-    return messages
+    # This may be one batch of many: another may answer a call, or repeat an item's id.
+    has_ids = not isinstance(text, str) and any("id" in item for item in body["input"])
+    for message in messages:
+        note(message, NAME, keep_id=has_ids and message.role == "assistant")
+        for call in message.tool_calls:
+            note(call, NAME, keep_id=True)
+    return CODEC.exactly(messages, body, _mended)
 
 
 def decode_response(response: object) -> list[ChatMessage]:
@@ -253,9 +254,8 @@ def _encode_steps(steps: list[Step], losses: Losses) -> list[Json]:
             items += references.add([results[id(step)]], step.index, mend=bool(mend))
         elif step.role == "assistant":
             # A batch that was decoded apart may refer to another batch, or to the server's copy.
-            pinned = any(notes(piece, NAME).get("keep_id") for piece in (step.message, *step.calls))
             written = _encode_reply(step, recast, item_ids, losses)
-            items += references.add(written, step.index, mend=not pinned)
+            items += references.add(written, step.index, mend=not step.pinned)
         else:
             items += _encode_input(step)
     return items
@@ -278,7 +278,7 @@ def _encode_reply(step: Step, recast: set[int], taken: set[str], losses: Losses)
     ids = [string(item, "id") for item in items if item.get("id")]
     repeats = len(set(ids) - taken) < len(ids)
     taken.update(ids)
-    if not repeats or notes(step.message, NAME).get("keep_id"):
+    if not repeats or step.pinned:
         return items
     texts: list[ContentPart] = [part for part in step.parts if part.type == "text"]
     if len(texts) < len(step.parts):

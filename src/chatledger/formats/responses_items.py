@@ -336,24 +336,6 @@ def _write_result(
     }
 
 
-def pin_pairs(messages: list[ChatMessage]) -> None:
-    """Note that calls and results go back as they are: a payload may be one batch of many."""
-    unusual: set[str] = set()
-    programs: set[str] = set()  # The ids of the calls that a program made.
-    for message in messages:
-        noted = notes(message, NAME)
-        if message.role == "tool":
-            keep_form = message.tool_call_id in unusual or "type" in noted
-            note(message, NAME, in_place=noted.get("orphan"), keep_form=keep_form)
-            note(message, NAME, verbatim=message.tool_call_id in programs and not caller(message))
-        for call in message.tool_calls:
-            note(call, NAME, keep_id=True, unanswered=True)
-            if "type" in notes(call, NAME):
-                unusual |= {call.id, ""}
-            if caller(call):
-                programs.add(call.id)
-
-
 def caller(piece: ToolCall | AnyMessage) -> Json:
     return by_program(child(notes(piece, NAME), "keys"))
 
@@ -366,8 +348,8 @@ def encode_result(step: Step) -> tuple[Json, bool]:
     noted = notes(step.message, NAME)
     call_type = notes(step.answers, NAME).get("type", _FUNCTION_CALL) if step.answers else ""
     same_kind = (call_type == _FUNCTION_CALL) == ("type" not in noted)
-    fits = same_kind or noted.keys() & {"orphan", "keep_form"}
-    repeated = caller(step.answers) if step.answers and not noted.get("verbatim") else {}
+    fits = same_kind or not step.answers
+    repeated = caller(step.answers) if step.answers else {}
     if fits and (own := _write_result(step.message, step.parts, step.call_id(NAME), noted)):
         return restore(own, noted) | ({} if caller(step.message) else repeated), False
     form = {"type": _ANSWERED_BY_TEXT.get(call_type, _FUNCTION_OUTPUT)}
