@@ -27,9 +27,9 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from chatledger import ChatMessage, ConflictError, FormatError, InvalidInputError, Repository
+from chatledger.formats.checkpoints import fold, unfold
 from chatledger.integrations.langchain import ChatLedgerMiddleware
 from chatledger.integrations.langgraph import ChatLedgerSaver
-from chatledger.integrations.langgraph.runs import fold, unfold
 from tests.databases import new_database
 from tests.integrations.graphs import CHANNELS, Verdict, every_graph, play, portable
 from tests.integrations.scripts import asks_weather, chat_model, weather

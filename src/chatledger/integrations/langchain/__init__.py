@@ -1,9 +1,9 @@
 """LangChain and LangGraph: their messages, and a middleware for `create_agent`."""
 # ruff: noqa: E402
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("langchain", extra="langchain")
+require("langchain", extra="langchain")
 
 from chatledger.integrations.langchain.messages import decode, encode
 from chatledger.integrations.langchain.middleware import ChatLedgerMiddleware

@@ -1,9 +1,9 @@
 """LangGraph: a checkpointer that stores each message once."""
 # ruff: noqa: E402
 
-from chatledger.integrations import _require
+from chatledger.integrations.kit import require
 
-_require("langchain", extra="langgraph")
+require("langchain", extra="langgraph")
 
 from chatledger.integrations.langgraph.saver import ChatLedgerSaver
 

@@ -1,14 +1,21 @@
-"""The checkpointer. Each method runs one function of a `Thread`, here or on an event loop."""
+"""The checkpointer, and deleting, copying and importing threads.
+
+Each method runs one function of a `Thread`, here or on an event loop.
+"""
 
 import asyncio
 import copy
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import groupby
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -17,22 +24,35 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
     get_checkpoint_id,
 )
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 
-from chatledger import AsyncRepository, InvalidInputError, Repository
-from chatledger.integrations.langchain.saving import ConversationKeeper
-from chatledger.integrations.langgraph import reading, upkeep, writing
-from chatledger.integrations.langgraph.memory import Cache
-from chatledger.integrations.langgraph.thread import Thread
-from chatledger.integrations.shared.sessions import awaited, check_repository
+from chatledger import (
+    AsyncRepository,
+    ConflictError,
+    FormatError,
+    InvalidInputError,
+    Message,
+    NotFoundError,
+    Repository,
+)
+from chatledger.formats.checkpoints import CHECKPOINTS, PREFIX, VALUES, Packed
+from chatledger.integrations.kit import awaited, check_repository, each_session
+from chatledger.integrations.langchain.middleware import ConversationKeeper
+from chatledger.integrations.langgraph import checkpoints
+from chatledger.integrations.langgraph.checkpoints import ITSELF, Record, name_of, namespace_of
+from chatledger.integrations.langgraph.messages import Hollower
+from chatledger.integrations.langgraph.threads import Cache, Thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _Work = Callable[Concatenate[Thread, P], R]
 
+_MESSAGES_AT_ONCE = 100
+_CHECKPOINTS_AT_ONCE = 20
 _LISTED_AT_ONCE = 10
-_STRATEGIES = {"keep_latest": upkeep.keep_latest, "delete": upkeep.delete_thread}
 
 
 class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
@@ -73,10 +93,10 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         return f"{int(str(current or 0).partition('.')[0]) + 1:032}.{secrets.token_hex(6)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._run(_thread_id(config), reading.get_tuple, config)
+        return self._run(_thread_id(config), checkpoints.get_tuple, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._arun(_thread_id(config), reading.get_tuple, config)
+        return await self._arun(_thread_id(config), checkpoints.get_tuple, config)
 
     def list(
         self,
@@ -87,9 +107,9 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         asked = _Listing(config, filter, before, limit)
-        for thread_id in asked.threads or upkeep.session_keys(self._sync_repository()):
+        for thread_id in asked.threads or _session_keys(self._sync_repository()):
             for batch in self._run(thread_id, asked.batches):
-                yield from self._run(thread_id, reading.load, thread_id, batch)
+                yield from self._run(thread_id, checkpoints.load, thread_id, batch)
 
     async def alist(
         self,
@@ -100,20 +120,20 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         asked = _Listing(config, filter, before, limit)
-        for thread_id in asked.threads or await awaited(upkeep.session_keys, self.repository):
+        for thread_id in asked.threads or await awaited(_session_keys, self.repository):
             for batch in await self._arun(thread_id, asked.batches):
-                for found in await self._arun(thread_id, reading.load, thread_id, batch):
+                for found in await self._arun(thread_id, checkpoints.load, thread_id, batch):
                     yield found
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return self._run(_thread_id(config), reading.get_history, config, channels)
+        return self._run(_thread_id(config), checkpoints.get_history, config, channels)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._arun(_thread_id(config), reading.get_history, config, channels)
+        return await self._arun(_thread_id(config), checkpoints.get_history, config, channels)
 
     def put(
         self,
@@ -123,7 +143,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         given = config, checkpoint, metadata, new_versions
-        return self._run(_thread_id(config), writing.put, *given)
+        return self._run(_thread_id(config), checkpoints.put, *given)
 
     async def aput(
         self,
@@ -133,7 +153,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         given = config, checkpoint, metadata, new_versions
-        return await self._arun(_thread_id(config), writing.put, *given)
+        return await self._arun(_thread_id(config), checkpoints.put, *given)
 
     def put_writes(
         self,
@@ -143,7 +163,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         task_path: str = "",
     ) -> None:
         given = config, writes, task_id, task_path
-        self._run(_thread_id(config), writing.put_writes, *given, writing.next_call())
+        self._run(_thread_id(config), checkpoints.put_writes, *given, checkpoints.next_call())
 
     async def aput_writes(
         self,
@@ -153,33 +173,35 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         task_path: str = "",
     ) -> None:
         given = config, writes, task_id, task_path
-        await self._arun(_thread_id(config), writing.put_writes, *given, writing.next_call())
+        await self._arun(
+            _thread_id(config), checkpoints.put_writes, *given, checkpoints.next_call()
+        )
 
     def put_conversation(self, thread_id: str, messages: Sequence[Any], checkpoint_id: str) -> int:
-        return self._run(thread_id, writing.show, messages, checkpoint_id)
+        return self._run(thread_id, checkpoints.show, messages, checkpoint_id)
 
     async def aput_conversation(
         self, thread_id: str, messages: Sequence[Any], checkpoint_id: str
     ) -> int:
-        return await self._arun(thread_id, writing.show, messages, checkpoint_id)
+        return await self._arun(thread_id, checkpoints.show, messages, checkpoint_id)
 
     def delete_thread(self, thread_id: str) -> None:
         """Purge the thread's session, with all its messages."""
-        self._run(thread_id, upkeep.delete_thread)
+        self._run(thread_id, _delete_thread)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._arun(thread_id, upkeep.delete_thread)
+        await self._arun(thread_id, _delete_thread)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete these runs' checkpoints. This reads the checkpoints of all the owner's threads."""
         runs = _ids(run_ids, "run_ids")
-        for key in upkeep.session_keys(self._sync_repository()) if runs else ():
-            self._run(key, upkeep.delete_for_runs, runs)
+        for key in _session_keys(self._sync_repository()) if runs else ():
+            self._run(key, _delete_for_runs, runs)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = _ids(run_ids, "run_ids")
-        for key in await awaited(upkeep.session_keys, self.repository) if runs else ():
-            await self._arun(key, upkeep.delete_for_runs, runs)
+        for key in await awaited(_session_keys, self.repository) if runs else ():
+            await self._arun(key, _delete_for_runs, runs)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Delete old checkpoints and keep the messages; with "delete", purge the sessions."""
@@ -194,10 +216,10 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy a thread to one without checkpoints. The copies' tokens don't count in `usage`."""
-        self._run(source_thread_id, upkeep.copy_thread, str(target_thread_id))
+        self._run(source_thread_id, _copy_thread, str(target_thread_id))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._arun(source_thread_id, upkeep.copy_thread, str(target_thread_id))
+        await self._arun(source_thread_id, _copy_thread, str(target_thread_id))
 
     def import_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
         """Copy a thread from another checkpointer, and return how many checkpoints were new."""
@@ -205,7 +227,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
             raise InvalidInputError("`source` is the old checkpointer, opened as for a graph")
         if isinstance(self.repository, AsyncRepository):
             raise InvalidInputError("`import_thread` needs a saver on a Repository")
-        return self._run(thread_id, upkeep.import_thread, source)
+        return self._run(thread_id, _import_thread, source)
 
     def _run(self, thread_id: object, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         repository, key = self._sync_repository(), str(thread_id)
@@ -250,10 +272,10 @@ class _Listing:
         self._limit = limit
         self.threads = [self._place["thread_id"]] if "thread_id" in self._place else []
 
-    def batches(self, thread: Thread) -> list[list[reading.Record]]:
+    def batches(self, thread: Thread) -> list[list[Record]]:
         if self._limit is not None and self._limit <= 0:
             return []
-        found = reading.select(thread, self._place, self._wanted, self._before, self._limit)
+        found = checkpoints.select(thread, self._place, self._wanted, self._before, self._limit)
         self._limit = self._limit and self._limit - len(found)
         return [found[i : i + _LISTED_AT_ONCE] for i in range(0, len(found), _LISTED_AT_ONCE)]
 
@@ -272,6 +294,178 @@ def _ids(given: Sequence[str], name: str) -> set[str]:
 
 
 def _pruning(strategy: str) -> Callable[[Thread], None]:
-    if strategy not in _STRATEGIES:
-        raise InvalidInputError(f"`strategy` is one of {', '.join(_STRATEGIES)}")
-    return _STRATEGIES[strategy]
+    if strategy not in ("keep_latest", "delete"):
+        raise InvalidInputError("`strategy` is one of keep_latest, delete")
+    return _delete_thread if strategy == "delete" else _keep_latest
+
+
+def _session_keys(repository: Repository) -> list[str]:
+    """The keys that may be threads."""
+    return [session.key for session in each_session(repository, limit=1000) if session.key]
+
+
+def _delete_thread(thread: Thread) -> None:
+    with suppress(NotFoundError):
+        thread.repository.purge_session(thread.key)
+    thread.memory.reset()
+
+
+def _keep_latest(thread: Thread) -> None:
+    """Keep each namespace's newest checkpoint, and those that its `DeltaChannel`s replay."""
+    found = list(checkpoints.records(thread)) if thread.find() else []
+    kept = []
+    for namespace, (newest, *_) in groupby(found, lambda record: record.namespace):
+        replayed = newest.value_names(newest.metadata.get("counters_since_delta_snapshot", ()))
+        paths, _values = checkpoints.paths_to_values(thread, namespace, newest.id, replayed)
+        kept += [newest, *(record for path in paths.values() for record in path)]
+    _delete_others(thread, found, kept)
+
+
+def _delete_for_runs(thread: Thread, run_ids: Collection[str]) -> None:
+    found = list(checkpoints.records(thread)) if thread.find() else []
+    kept = [record for record in found if record.metadata.get("run_id") not in run_ids]
+    if len(kept) == len(found):
+        return
+    _delete_others(thread, found, kept)
+    thread.memory.line = None  # It stood at a checkpoint that may be gone.
+    newest, key = checkpoints.get_tuple(thread, _config(thread)), thread.messages_key
+    if newest is None:
+        checkpoints.show(thread, [], "")
+    elif key in newest.checkpoint["channel_values"]:
+        checkpoints.show(thread, newest.checkpoint["channel_values"][key], newest.checkpoint["id"])
+    else:
+        parent_id = _checkpoint_id(newest.parent_config) if newest.parent_config else None
+        checkpoints.show(thread, checkpoints.replayed(thread, parent_id), newest.checkpoint["id"])
+
+
+def _delete_others(thread: Thread, found: Sequence[Record], kept: Sequence[Record]) -> None:
+    if doomed := _names(found) - _names(kept):
+        thread.repository.set_state(thread.memory.session_id, dict.fromkeys(doomed))
+
+
+def _names(found: Sequence[Record]) -> set[str]:
+    names = {name_of(record.namespace, record.id, ITSELF) for record in found}
+    return names.union(*([*record.writes, *record.value_names().values()] for record in found))
+
+
+def _config(thread: Thread) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread.key}}
+
+
+def _copy_thread(thread: Thread, target: str) -> None:
+    """Copy the messages, with their ids, and then the state that refers to them."""
+    if not thread.find():
+        return
+    repository, state = thread.repository, thread.state_under(PREFIX)
+    copy = repository.get_or_create_session(target).session_id
+    if repository.get_state(copy, prefix=CHECKPOINTS, last=1):
+        raise ConflictError(f"thread {target!r} already has checkpoints")
+    values = (stored for name, stored in state.items() if name.startswith((CHECKPOINTS, VALUES)))
+    referred = set[int]().union(*thread.unfolded([Packed.parse(one).ids for one in values]))
+    aside = sorted(referred - set(thread.line.shown))
+    ids = aside + thread.line.shown
+    for start in range(0, len(ids), _MESSAGES_AT_ONCE):
+        batch = ids[start : start + _MESSAGES_AT_ONCE]
+        rows = {m.message_id: m for m in repository.get_messages(thread.memory.session_id, batch)}
+        repository.append(copy, *(_copy_of(rows[one]) for one in batch if one in rows))
+    repository.arrange_messages(copy, [], aside=aside, state=state)
+
+
+def _copy_of(row: Message) -> Message:
+    kept = {name: getattr(row, name) for name in ("message_id", "key", "created_at", "usage_stale")}
+    return Message.from_model(row.to_model(), inherited=True, metadata=row.metadata, **kept)
+
+
+def _import_thread(thread: Thread, source: BaseCheckpointSaver[Any]) -> int:
+    """Put the source's checkpoints again, oldest first. Returns how many were new."""
+    count, seen = 0, set[tuple[str, str, object]]()
+    with _refusing_blocked_classes():
+        addresses = sorted(_addresses(thread, source), key=_checkpoint_id)
+    for config in addresses:
+        if (old := source.get_tuple(config)) is None:
+            continue
+        checkpoint = _with_text_versions(old.checkpoint)
+        namespace, versions = namespace_of(config), checkpoint["channel_versions"]
+        new_versions = {c: v for c, v in versions.items() if (namespace, c, v) not in seen}
+        seen.update((namespace, channel, version) for channel, version in versions.items())
+        thread.created_at = int(datetime.fromisoformat(old.checkpoint["ts"]).timestamp() * 1000)
+        if not (known := checkpoints.get_tuple(thread, config)):
+            root: RunnableConfig = {
+                "configurable": config["configurable"] | {"checkpoint_id": None}
+            }
+            checkpoints.put(
+                thread, old.parent_config or root, checkpoint, old.metadata, new_versions
+            )
+            count += 1
+        _import_writes(thread, old, known)
+    return count
+
+
+def _with_text_versions(checkpoint: Checkpoint) -> Checkpoint:
+    """Some savers count versions. Numbers don't compare with ours, and repeat on each branch."""
+
+    def texts(versions: ChannelVersions) -> ChannelVersions:
+        return {
+            channel: one if isinstance(one, str) else f"{one:049.16f}{checkpoint['id']}"
+            for channel, one in versions.items()
+        }
+
+    seen = {node: texts(versions) for node, versions in checkpoint["versions_seen"].items()}
+    own = texts(checkpoint["channel_versions"])
+    return {**checkpoint, "channel_versions": own, "versions_seen": seen}
+
+
+@contextmanager
+def _refusing_blocked_classes() -> Iterator[None]:
+    """A strict serializer reads such an object as plain data, which a copy would stay for good."""
+    events: list[SerdeEvent] = []
+    unregister = register_serde_event_listener(events.append)
+    try:
+        yield
+    finally:
+        unregister()
+    if names := sorted({event["name"] for event in events if event["kind"] == "msgpack_blocked"}):
+        raise FormatError(
+            f"the old checkpointer may not load {', '.join(names)}: import without"
+            " LANGGRAPH_STRICT_MSGPACK, or list them in both savers' `allowed_msgpack_modules`"
+        )
+
+
+def _addresses(thread: Thread, source: BaseCheckpointSaver[Any]) -> Iterator[RunnableConfig]:
+    # In pages, since each checkpoint holds the whole history. This one can't page over subgraphs.
+    limit, before = None if isinstance(source, InMemorySaver) else _CHECKPOINTS_AT_ONCE, None
+    while page := [old.config for old in source.list(_config(thread), before=before, limit=limit)]:
+        yield from page
+        before = min(page, key=_checkpoint_id)
+
+
+def _checkpoint_id(config: RunnableConfig) -> str:
+    return str(config["configurable"]["checkpoint_id"])
+
+
+def _import_writes(thread: Thread, old: CheckpointTuple, known: CheckpointTuple | None) -> None:
+    """Put the writes that the copy lacks. Putting one again would undo an edit of its messages."""
+    copied = _by_task(known)
+    # A saver doesn't tell the tasks' paths, only their order, which is all that paths are for.
+    for place, (task_id, writes) in enumerate(_by_task(old).items()):
+        if _outline(thread, writes) != _outline(thread, copied.get(task_id, [])):
+            call = task_id, f"{place:08}", checkpoints.next_call()
+            checkpoints.put_writes(thread, old.config, writes, *call)
+
+
+def _by_task(found: CheckpointTuple | None) -> dict[str, list[tuple[str, Any]]]:
+    """Each task's writes, and then its signals."""
+    by_task: dict[str, list[tuple[str, Any]]] = {}
+    for task_id, channel, value in (found and found.pending_writes) or ():
+        by_task.setdefault(task_id, []).append((channel, value))
+    for writes in by_task.values():
+        writes.sort(key=lambda write: -WRITES_IDX_MAP.get(write[0], 0))
+    return by_task
+
+
+def _outline(thread: Thread, writes: list[tuple[str, Any]]) -> object:
+    """What shows that a task has gone on. Only signals, such as interrupts, change value."""
+    hollower = Hollower(lambda messages: [0] * len(messages), thread.messages_key)
+    hollower.token = ""
+    signals = [value for channel, value in writes if channel in WRITES_IDX_MAP]
+    return [channel for channel, _ in writes], thread.serde.dumps_typed(hollower.hollow(signals))

@@ -1,0 +1,460 @@
+"""One thread: what a saver remembers of it, reading its messages, and one write to it.
+
+A message is appended when it is first seen, wherever that is. When a checkpoint then shows what
+the conversation has become, messages that are not part of it are set aside, and the others are put
+in its order. Messages that the saver did not put on the line are left alone.
+"""
+
+import secrets
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from chatledger import ConflictError, Message, NotFoundError, Repository
+from chatledger.formats.checkpoints import (
+    CHUNKS,
+    LINE,
+    SHELLS,
+    Folded,
+    Packed,
+    fold,
+    missing_chunks,
+    unfold,
+)
+from chatledger.integrations.langchain import encode
+from chatledger.integrations.langchain.middleware import key_for
+from chatledger.integrations.langgraph.messages import (
+    Hollower,
+    as_reloaded,
+    duplicate,
+    fill,
+    has_shell,
+    in_shell,
+    is_same,
+    note,
+    to_row,
+)
+
+L = TypeVar("L")
+
+_ATTEMPTS = 30
+_TRAIL = 32
+_OVERHEAD = 1500  # About the bytes that a message's objects take beyond its text.
+
+
+@dataclass
+class Line:
+    """The saver's own messages on the session's current line, and what belongs there.
+
+    That is the `conversation` of one checkpoint, and after it the `pending` messages, each with
+    the checkpoint under which it was first seen. Calls arrive out of order, so they are placed by
+    checkpoint ids, which rise.
+
+    `trail` has a token for each of the latest writes, back to the last that was not a saver's.
+    """
+
+    next_id: int
+    shown: list[int]
+    conversation: list[int]
+    trail: list[str]
+    checkpoint: str = ""
+    pending: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class Memory:
+    """What is known of one session. It holds for one `version`, so it outlives no edit."""
+
+    session_id: int = 0
+    version: int = 0
+    line: Line | None = None
+    messages: dict[int, BaseMessage | None] = field(default_factory=dict)  # None: deleted.
+    by_name: dict[str, list[int]] = field(default_factory=dict)
+    chunks: dict[str, Folded] = field(default_factory=dict)
+    # The stored values of one checkpoint, or None where a channel has none. They never change.
+    values: dict[str, bytes | None] = field(default_factory=dict)
+    size: int = _OVERHEAD
+    # The serializer behind the unusual messages here, if any. Another may allow other classes.
+    serde: object = None
+
+    def reset(self, session_id: int = 0, version: int = 0) -> None:
+        vars(self).update(vars(Memory(session_id, version)))
+
+    def add(self, message_id: int, message: BaseMessage) -> None:
+        self.messages[message_id] = message
+        self.by_name.setdefault(_name(message), []).append(message_id)
+        self.size += _OVERHEAD + _size(vars(message))
+
+    def keep_values(self, values: dict[str, bytes | None]) -> None:
+        self.size += _size(values) - _size(self.values)
+        self.values = values
+
+    def namesakes(self, message: BaseMessage) -> Iterator[tuple[int, BaseMessage]]:
+        """The known messages with this one's id or, if it has none, its text."""
+        for message_id in self.by_name.get(_name(message), ()):
+            if known := self.messages[message_id]:
+                yield message_id, known
+
+
+def _name(message: BaseMessage) -> str:
+    return message.id or str(message.text)
+
+
+def _size(holder: dict[Any, Any] | list[Any]) -> int:
+    size = 0
+    for item in holder.values() if isinstance(holder, dict) else holder:
+        if type(item) in (str, bytes):
+            size += len(item)
+        elif type(item) in (dict, list) and item:
+            size += 32 * len(item) + _size(item)
+    return size
+
+
+class _Origin(weakref.ref[BaseMessage]):
+    __slots__ = ("address", "message_id", "session_id", "snapshot")
+    address: int
+    message_id: int
+    session_id: int
+    snapshot: BaseMessage
+
+
+class Origins:
+    """The row of each message object that a graph was given or has saved, while the object lives.
+
+    A run in progress still holds a message's old text after an edit through the repository. Known
+    by its origin, it goes on referring to the edited row, and the old text is not stored again.
+    """
+
+    def __init__(self) -> None:
+        origins: dict[int, _Origin] = {}
+        self._origins = origins
+        self._forget = lambda origin: origins.pop(origin.address, None)
+
+    def add(self, message: BaseMessage, session_id: int, row: int, snapshot: BaseMessage) -> None:
+        origin = self._origins[id(message)] = _Origin(message, self._forget)
+        origin.address, origin.message_id = id(message), row
+        origin.session_id, origin.snapshot = session_id, snapshot
+
+    def row_of(self, message: BaseMessage, session_id: int) -> int:
+        """The message's id in the session; 0 if it is unknown there, or was changed in place."""
+        origin = self._origins.get(id(message))
+        if origin and origin.session_id == session_id and is_same(message, origin.snapshot):
+            return origin.message_id
+        return 0
+
+
+class Cache:
+    """The memories of the threads that were used last, up to about `size` bytes."""
+
+    def __init__(self, size: int) -> None:
+        self.origins = Origins()
+        self._room, self._guard = size, threading.Lock()
+        self._memories = OrderedDict[tuple[str, str], Memory]()
+        self._locks = weakref.WeakValueDictionary[tuple[object, ...], Any]()
+
+    def lock(self, kind: Callable[[], L], *name: object) -> L:
+        """A graph saves from several threads or tasks at once. In turn, they share one memory."""
+        with self._guard:
+            lock: L = self._locks.setdefault(name, kind())
+        return lock
+
+    @contextmanager
+    def borrowed(self, owner: str, key: str) -> Iterator[Memory]:
+        """A thread's memory. After an error it may be ahead of the database, so it is dropped."""
+        with self._guard:
+            memory = self._take((owner, key)) or Memory()
+        yield memory
+        with self._guard:
+            self._take((owner, key))
+            self._memories[owner, key] = memory
+            self._room -= memory.size
+            while self._room < 0:
+                self._take(next(iter(self._memories)))
+
+    def _take(self, name: tuple[str, str]) -> Memory | None:
+        if memory := self._memories.pop(name, None):
+            self._room += memory.size
+        return memory
+
+
+@dataclass
+class Thread:
+    """A thread, for the length of one call. `created_at`, unless 0, dates its new messages."""
+
+    repository: Repository
+    key: str
+    memory: Memory
+    origins: Origins
+    serde: SerializerProtocol
+    messages_key: str
+    created_at: int = 0
+
+    def find(self, *, create: bool = False) -> bool:
+        """Whether the session exists. What is remembered is dropped if it may have been edited."""
+        try:
+            get = self.repository.get_or_create_session if create else self.repository.get_session
+            session = get(self.key)
+        except NotFoundError:
+            self.memory.reset()
+            return False
+        memory = self.memory
+        if (session.session_id, session.version) == (memory.session_id, memory.version):
+            return True
+        if session.session_id == memory.session_id and memory.line and memory.line.trail:
+            last_write, memory.version, memory.line = memory.line.trail[-1], session.version, None
+            if last_write in self.line.trail:  # Only savers wrote since, and they edit nothing.
+                return True
+        memory.reset(session.session_id, session.version)
+        return True
+
+    def state(self, names: Iterable[str]) -> dict[str, Any]:
+        names = list(names)
+        return self.repository.get_state(self.memory.session_id, *names) if names else {}
+
+    def state_under(self, prefix: str, **options: Any) -> dict[str, Any]:
+        return self.repository.get_state(self.memory.session_id, prefix=prefix, **options)
+
+    def values(self, names: set[str]) -> dict[str, bytes]:
+        """Those of these channels' versions that have a value."""
+        known = self.memory.values
+        found = {name: value for name in names if (value := known.get(name))}
+        return found | self.state(names - known.keys())
+
+    @property
+    def line(self) -> Line:
+        if self.memory.line is None:
+            # The saver numbers its messages, so that one write holds them and what refers to them.
+            stored = self.state([LINE]).get(LINE) or [1 + secrets.randbits(52), [], 0, []]
+            next_id, folded, version, trail = stored
+            [shown] = self.unfolded([folded])
+            trail = trail if version == self.memory.version else []
+            self.memory.line = Line(next_id, shown, list(shown), trail)
+        return self.memory.line
+
+    def unfolded(self, lists: Sequence[Folded]) -> list[list[int]]:
+        chunks = self.memory.chunks
+        while missing := {name for folded in lists for name in missing_chunks(folded, chunks)}:
+            found = self.state(CHUNKS + name for name in missing)
+            chunks.update((name, found[CHUNKS + name]) for name in missing)
+        return [list(unfold(folded, chunks)) for folded in lists]
+
+    def load(self, ids: Iterable[int]) -> None:
+        """Bring these messages into memory."""
+        if unknown := set(ids) - self.memory.messages.keys():
+            rows = self.repository.get_messages(self.memory.session_id, sorted(unknown))
+            self.remember(rows)
+            self.memory.messages.update(dict.fromkeys(unknown - self.memory.messages.keys()))
+
+    def remember(self, rows: Sequence[Message]) -> None:
+        shells = self.state(f"{SHELLS}{row.message_id}" for row in rows if has_shell(row))
+        for row, message in zip(rows, encode(rows), strict=True):
+            shell = shells.get(f"{SHELLS}{row.message_id}")
+            whole = in_shell(message, self.parsed(shell), row) if shell else message
+            if shell:
+                self.memory.serde = self.serde
+            self.memory.add(row.message_id, whole)
+
+    def parsed(self, stored: bytes) -> Any:
+        """A stored value that had no messages taken from it."""
+        packed = Packed.parse(stored)
+        return self.serde.loads_typed((packed.kind, packed.data))
+
+    def unpacked(self, stored: Iterable[bytes]) -> list[Any]:
+        """Stored values, with copies of their messages that the graph is free to change."""
+        values = [Packed.parse(one) for one in stored]
+        lists = self.unfolded([packed.ids for packed in values])
+        self.load(message_id for ids in lists for message_id in ids)
+        results = []
+        for packed, ids in zip(values, lists, strict=True):
+            value = self.serde.loads_typed((packed.kind, packed.data))
+            results.append(fill(value, packed.token, self._copies(ids)) if ids else value)
+        return results
+
+    def _copies(self, ids: list[int]) -> list[BaseMessage | None]:
+        copies: list[BaseMessage | None] = []
+        for message_id in ids:
+            copy = None
+            if (known := self.memory.messages[message_id]) is not None:
+                copy = duplicate(known)
+                self.origins.add(copy, self.memory.session_id, message_id, known)
+            copies.append(copy)
+        return copies
+
+
+def make_change(thread: Thread, checkpoint_id: str, build: Callable[["Change"], object]) -> None:
+    """Make a change by what is remembered, and again from the database if that was out of date."""
+    for attempt in range(_ATTEMPTS):
+        if not thread.memory.session_id:
+            thread.find(create=True)
+        with suppress(*(ConflictError, NotFoundError) * (attempt + 1 < _ATTEMPTS)):
+            change = Change(thread, checkpoint_id, is_retry=attempt > 0)
+            build(change)
+            change.commit()
+            return
+        thread.memory.reset()
+
+
+class Change:
+    def __init__(self, thread: Thread, checkpoint_id: str, is_retry: bool) -> None:
+        self._thread, self._memory = thread, thread.memory
+        self._checkpoint_id, self._is_retry = checkpoint_id, is_retry
+        self._state: dict[str, Any] = {}
+        self._drafts: list[Message] = []
+        self._taken_keys: set[str | None] = set()
+        self._recognised: list[tuple[BaseMessage, int]] = []
+
+    def keep(self, name: str, value: object) -> None:
+        """Store a value as it is."""
+        kind, data = self._thread.serde.dumps_typed(value)
+        self._state[name] = bytes(Packed(kind, "", [], data))
+
+    def pack(self, name: str | None, value: object, *, is_chat: bool = False) -> list[int]:
+        """Store a value's messages, and with a `name` the rest of it. Returns their ids."""
+        hollower = Hollower(self._refer, self._thread.messages_key)
+        hollowed = hollower.hollow(value, is_chat)
+        if name:
+            kind, data = self._thread.serde.dumps_typed(hollowed)
+            token = hollower.token if hollower.ids else ""
+            self._state[name] = bytes(Packed(kind, token, self._folded(hollower.ids), data))
+        return hollower.ids
+
+    def packed(self, name: str) -> bytes | None:
+        return self._state.get(name)
+
+    def show(self, conversation: list[int], *, with_new: bool = False) -> None:
+        """Make this the line, as of this checkpoint; `with_new`, followed by the new messages."""
+        line = self._thread.line
+        line.conversation, line.checkpoint = conversation, self._checkpoint_id
+        for draft in () if with_new else self._drafts:
+            del line.pending[draft.message_id]
+
+    def _refer(self, messages: list[BaseMessage]) -> list[int]:
+        row_of, session_id = self._thread.origins.row_of, self._memory.session_id
+        ids = [row_of(message, session_id) for message in messages]
+        if all(ids) and len(set(ids)) == len(ids):
+            return ids
+        if not all(ids):
+            self._recall([m for m, known in zip(messages, ids, strict=True) if not known])
+        # Two messages without ids are two rows, however alike they are.
+        used: set[int] = set()
+        for index, message in enumerate(messages):
+            if not ids[index] or ids[index] in used:
+                ids[index] = self._row_for(message, used)
+                self._recognised.append((message, ids[index]))
+            if not message.id:
+                used.add(ids[index])
+        return ids
+
+    def _recall(self, strangers: list[BaseMessage]) -> None:
+        """Load the rows that these messages could be. With an id, a key would tell."""
+        if self._is_retry or not all(message.id for message in strangers):
+            self._thread.load(self._thread.line.shown)
+        keys = {key_for(m.id) for m in strangers if not any(self._memory.namesakes(m))}
+        if self._is_retry and (wanted := sorted(filter(None, keys))):
+            get = self._thread.repository.get_messages
+            rows = get(self._memory.session_id, wanted, include_deleted=True)
+            self._taken_keys.update(row.key for row in rows)
+            self._thread.remember([row for row in rows if not row.deleted_at])
+
+    def _row_for(self, message: BaseMessage, used: set[int]) -> int:
+        if found := self._equal_row(message, used):
+            return found
+        message = as_reloaded(message, self._thread.serde)
+        return self._equal_row(message, used) or self._add(message)
+
+    def _equal_row(self, message: BaseMessage, used: set[int]) -> int:
+        namesakes = self._memory.namesakes(message)
+        return next((row for row, m in namesakes if row not in used and is_same(m, message)), 0)
+
+    def _add(self, message: BaseMessage) -> int:
+        line, key = self._thread.line, key_for(message.id)
+        message_id, line.next_id = line.next_id, line.next_id + 1
+        chat, shell = to_row(message)
+        if shell:
+            self.keep(f"{SHELLS}{message_id}", shell)
+            self._memory.serde = self._thread.serde
+        # A message that the graph has changed is another row, since old checkpoints need the first.
+        earlier = [known for _, known in self._memory.namesakes(message)] if key else []
+        draft = Message.from_model(
+            chat,
+            message_id=message_id,
+            key=None if earlier or key in self._taken_keys else key,
+            inherited=bool(chat.usage) and _usage(message) in map(_usage, earlier),
+            created_at=self._thread.created_at,
+        )
+        self._drafts.append(draft)
+        self._memory.add(message_id, message)
+        line.pending[message_id] = self._checkpoint_id
+        return message_id
+
+    def _folded(self, ids: list[int]) -> Folded:
+        chunks: dict[str, Folded] = {}
+        folded = fold(ids, chunks)
+        for name in chunks.keys() - self._memory.chunks.keys():
+            self._state[CHUNKS + name] = self._memory.chunks[name] = chunks[name]
+        return folded
+
+    def commit(self) -> None:
+        repository, memory = self._thread.repository, self._memory
+        if self._drafts:
+            new = [draft.message_id for draft in self._drafts]
+            state = self._state_with_line(self._thread.line.shown + new)
+            # Another process may have stored the same messages under these ids. That must be a
+            # conflict: taken for a repeat, this write would lose its state.
+            note(self._drafts[0], write=self._thread.line.trail[-1])
+            repository.append(
+                memory.session_id, *self._drafts, state=state, expected_version=memory.version
+            )
+            memory.version += 1
+        for message, row in self._recognised:
+            self._thread.origins.add(message, memory.session_id, row, duplicate(message))
+        if memory.line:
+            self._arrange()
+        if self._state:
+            repository.set_state(memory.session_id, self._state)
+
+    def _arrange(self) -> None:
+        line, memory = self._thread.line, self._memory
+        wanted = dict.fromkeys(line.conversation)
+        line.pending = {
+            row: seen_at
+            for row, seen_at in line.pending.items()
+            if seen_at >= line.checkpoint and row not in wanted
+        }
+        wanted |= dict.fromkeys(line.pending)
+        if (order := list(wanted)) == line.shown:
+            return
+        aside = [row for row in line.shown if row not in wanted]
+        in_place = _shared_start(order, [row for row in line.shown if row in wanted])
+        memory.version = self._thread.repository.arrange_messages(
+            memory.session_id,
+            order[in_place:],
+            aside=aside,
+            state=self._state_with_line(order),
+            expected_version=memory.version,
+        ).version
+
+    def _state_with_line(self, shown: list[int]) -> dict[str, Any]:
+        """Take the state that waits to be written, with this as the record of the line."""
+        line = self._thread.line
+        line.shown, line.trail = shown, [*line.trail, secrets.token_hex(4)][-_TRAIL:]
+        version = self._memory.version + 1
+        self._state[LINE] = [line.next_id, self._folded(shown), version, line.trail]
+        state, self._state = self._state, {}
+        return state
+
+
+def _usage(message: BaseMessage) -> object:
+    return getattr(message, "usage_metadata", None)
+
+
+def _shared_start(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
