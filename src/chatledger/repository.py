@@ -122,7 +122,7 @@ class Repository(Methods):
 
     `media` keeps large media once, outside the messages: in the "database", or in an object store
     given by URL or as an obstore store. `keys` switches encryption on: the first of these 32-byte
-    keys writes, and any reads. The two limits bound what one `append` takes.
+    keys writes, and any reads. The two limits bound what one call writes.
     """
 
     def __init__(

@@ -29,6 +29,7 @@ from tests.contract.helpers import chat, texts
 from tests.databases import execute, new_database, plain_engine
 
 CHECKOUT = Path(__file__).parents[2]
+NOTE_COLUMN = """    *_required(AnyText, "note", default="('')"),\n"""
 OUR_TABLES = sorted(["chatledger_alembic_version", *metadata.tables])
 
 
@@ -195,19 +196,32 @@ def test_upgrade_runs_inside_an_async_hosts_revision(empty_url, run):
     assert tables(empty_url) == OUR_TABLES
 
 
-def test_a_generated_revision_runs(tmp_path):
+def test_a_new_column_takes_the_model_the_table_and_a_revision(tmp_path):
     for name in ("src", "migrations"):
         shutil.copytree(CHECKOUT / name, tmp_path / name)
     shutil.copy(CHECKOUT / "alembic.ini", tmp_path)
     alembic("", "upgrade", "head", cwd=tmp_path, checkout=tmp_path)
-    with (tmp_path / "src/chatledger/db/schema.py").open("a") as declared:
-        declared.write('sessions.append_column(Column("note", AnyText))')
-    generate = "revision", "--autogenerate", "--rev-id", "9000", "-m", "note"
+    for file, line, added in [
+        ("models/messages.py", "    line: Int64 = 0\n", '    note: Text = ""\n'),
+        ("db/schema.py", '    *_required(String(16), "role"),\n', NOTE_COLUMN),
+    ]:
+        source = tmp_path / "src/chatledger" / file
+        source.write_text(source.read_text().replace(line, line + added))
+    generate = "revision", "--autogenerate", "--rev-id", "1001", "-m", "note"
     for command in (generate, ("upgrade", "head")):
         alembic("", *command, cwd=tmp_path, checkout=tmp_path)
-    assert (
-        execute(f"sqlite:///{tmp_path}/chatledger.db", "SELECT note FROM chatledger_sessions") == []
-    )
+    script = """
+from chatledger import Message, Repository
+repo = Repository("sqlite:///chatledger.db")
+repo.create_session(key="chat")
+repo.append("chat", Message(role="user", content="a", note="nul \\0"), Message(role="user"))
+repo.fork_session("chat", key="fork")
+assert repo.get_context("fork", max_tokens=99).messages[0].text == "a"
+print([message.note for message in repo.list_messages("fork")])
+"""
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "src")}
+    notes = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables)
+    assert notes.strip() == rb"['nul \x00', '']"
 
 
 def test_a_schema_that_a_later_release_has_added_to_still_works(root, empty_url, connect):

@@ -189,6 +189,9 @@ class MySQL(Dialect):
         self.check_size(link, columns)
         super().insert(link, table, columns)
 
+    def largest_row(self, link: Link) -> int:
+        return int(link.connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one())
+
     def check_size(self, link: Link, columns: Columns) -> None:
         for row in to_rows(columns):
             texts = [value for value in row if isinstance(value, str)]
@@ -197,8 +200,7 @@ class MySQL(Dialect):
                 continue
             escaped = sum(text.count(special) for text in texts for special in "\\'\"\n\r\x1a")
             size = sum(len(text.encode()) for text in texts) + escaped + binary + 2048
-            limit = link.connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
-            if size > limit:
+            if size > (limit := self.largest_row(link)):
                 raise LimitError(
                     f"a row needs {size} bytes, but the server's max_allowed_packet is {limit}"
                 )

@@ -39,7 +39,7 @@ from sqlalchemy import (
 from chatledger.db.keys import Keyring, Sealer
 from chatledger.db.objects import Objects
 from chatledger.db.schema import EXACT_NAME, Columns, keys, to_rows
-from chatledger.errors import EncryptionError, InvalidInputError
+from chatledger.errors import EncryptionError, InvalidInputError, LimitError
 from chatledger.models import Message
 from chatledger.models.messages import checked
 
@@ -77,6 +77,14 @@ class Settings:
             max_append_messages=checked(_LIMIT, max_append_messages, "max_append_messages"),
             max_append_bytes=checked(_LIMIT, max_append_bytes, "max_append_bytes"),
         )
+
+    def check_bytes(self, size: int, what: str) -> None:
+        """Refuse a call that would write more than the limit."""
+        if size > self.max_append_bytes:
+            raise LimitError(
+                f"{what} has {size} bytes, and the limit is {self.max_append_bytes};"
+                " write less at once, or raise Repository(max_append_bytes=...)"
+            )
 
     def __post_init__(self) -> None:
         if not (self.price is None or callable(self.price)):
@@ -192,6 +200,10 @@ class Dialect(ABC):
         names, values = "`, `".join(columns), ", ".join([self.placeholder] * len(columns))
         statement = f"INSERT INTO {link.quoted(table.name)} (`{names}`) VALUES ({values})"
         link.connection.exec_driver_sql(statement, to_rows(columns))
+
+    def largest_row(self, link: Link) -> int | None:
+        """How many bytes of escaped values the server takes in one row, where it sets a limit."""
+        return None
 
     def check_size(self, link: Link, columns: Columns) -> None:  # noqa: B027
         """Refuse a row that the server would answer by hanging up."""

@@ -35,7 +35,13 @@ from chatledger.store.sessions import (
     lock_session,
     record_write,
 )
-from chatledger.store.state import fits_one_statement, put_state, upsert_parameters, upsert_sql
+from chatledger.store.state import (
+    fits_one_statement,
+    put_state,
+    state_bytes,
+    upsert_parameters,
+    upsert_sql,
+)
 from chatledger.store.words import index_messages, terms_of
 
 
@@ -60,7 +66,7 @@ class AppendMethods(BaseRepository):
         store = self._store
         drafts = cast("Sequence[Message]", messages)
         settings = store.database.settings
-        sizes = _sizes_within_limits(settings, drafts)
+        sizes = _sizes_within_limits(settings, drafts, state)
         if drafts and _is_usual(settings, drafts, sizes):
             with suppress(ConflictError):
                 if stored := append_at_once(store, session, drafts, expected_version, state):
@@ -68,20 +74,18 @@ class AppendMethods(BaseRepository):
         return store.write(_carefully, session, drafts, expected_version, state)
 
 
-def _sizes_within_limits(settings: Settings, drafts: Sequence[Message]) -> list[int]:
+def _sizes_within_limits(
+    settings: Settings, drafts: Sequence[Message], state: Mapping[str, Any] | None
+) -> list[int]:
     if len(drafts) > settings.max_append_messages:
-        raise _too_large(len(drafts), "messages", settings.max_append_messages)
+        raise LimitError(
+            f"this append has {len(drafts)} messages, and the limit is"
+            f" {settings.max_append_messages}; append in several calls, or raise"
+            " Repository(max_append_messages=...)"
+        )
     sizes = list(map(inline_bytes, drafts))
-    if sum(sizes) > settings.max_append_bytes:
-        raise _too_large(sum(sizes), "bytes", settings.max_append_bytes)
+    settings.check_bytes(sum(sizes) + (state_bytes(state) if state else 0), "this append")
     return sizes
-
-
-def _too_large(given: int, unit: str, most: int) -> LimitError:
-    return LimitError(
-        f"this append has {given} {unit}, and the limit is {most};"
-        f" append in several calls, or raise Repository(max_append_{unit}=...)"
-    )
 
 
 def _is_usual(settings: Settings, drafts: Sequence[Message], sizes: list[int]) -> bool:
@@ -132,7 +136,7 @@ def _repeats(scope: Scope, draft: Message, twin: Message) -> bool:
 
 
 def _body(message: Message) -> tuple[object, ...]:
-    # Release 0.1.0 stored none of these, and a price may change between two attempts.
+    # A price may change between two attempts, and a row of release 0.1.0 has none of these.
     bare = message.model_copy(update={"finish_reason": "", "cache_write_tokens": 0, "cost": None})
     return bare.to_model(), message.metadata
 
@@ -163,7 +167,9 @@ def append_at_once(
     _stamp(drafts, store.owner, now_ms(), store.database.settings)
     sealer = Sealer(store.database.settings.keyring, store.owner)
     given, start = (session, drafts, to_columns(sealer, drafts), expected_version), None
-    if fits_one_statement(store.database.dialect, state or {}):
+    if store.database.dialect.appends_in_one_statement and (
+        not state or fits_one_statement(store.database.dialect, state)
+    ):
         indexes = store.database.has_search_index
         try:
             start = store.write_statement(lambda s: _in_one_statement(s, *given, state, indexes))

@@ -42,6 +42,7 @@ from chatledger.store.methods import BaseRepository, SessionRef, SummaryDraft, r
 from chatledger.store.rows import (
     Placed,
     fetch_rounds,
+    inline_bytes,
     insert,
     outline,
     outlines,
@@ -174,6 +175,7 @@ def compact(
     keep_instructions: bool,
 ) -> Message:
     """Compact a locked session whose active history is `active`, keeping `active[cut:]`."""
+    scope.settings.check_bytes(inline_bytes(draft), "this summary")
     instructions = leading_instructions(active) if keep_instructions else []
     if cut < len(instructions) or any(message.is_summary for message in active[cut:]):
         raise InvalidInputError("`before` must come after the instructions and the last summary")

@@ -1,15 +1,10 @@
-"""Messages to rows and back: every value that is written or read passes through here.
+"""The one codec between messages and rows, and the statements that read and write those rows.
 
-This is the hot path, so it bypasses the column types' processors. Most fields of most messages are
-empty, and neither direction spends time on those.
+Every value that is stored or read passes through the codec. That is the hot path, so it bypasses
+the column types' processors, and spends no time on the fields that are empty.
 
-How many bytes a message takes, as SQL or in memory, and batches that are bounded by that.
-
-Reading message rows. `locked` asks for all that was committed before the lock was won.
-
-Inserting and changing the message rows of a locked session.
-
-Whatever changes a message's text here brings its media and the search index along.
+A read that is `locked` sees all that was committed before the session's lock was won. Whatever
+changes a message's text brings its media and the search index along.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -65,7 +60,6 @@ from chatledger.models import Message
 from chatledger.models.media import SHORTEST, detach, references
 from chatledger.models.messages import (
     BLANK_MESSAGE,
-    TOKEN_COUNTS,
     has_references,
     trusted,
     visible_text,
@@ -153,10 +147,21 @@ def _raw(column: ColumnElement[Any]) -> ColumnElement[Any]:
     return type_coerce(column, NullType()) if isinstance(column.type, AnyText) else column
 
 
+# The columns that `to_fields` takes one by one, in its order.
+_UNPACKED = (
+    *("session_id", "position", "message_id", "key", "role", "status"),
+    *("name", "content", "reasoning_content", "tool_call_id", "model"),
+    *("parts", "tool_calls", "metadata", "extras", "created_at", "updated_at"),
+)
 # A driver's time goes by the column, even an empty one. So these travel as one, NULL if all are 0.
-_NUMBERS = (*TOKEN_COUNTS, "compacted_at", "deleted_at", "line")
+_NUMBERS = (
+    *("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens"),
+    *("cache_write_tokens", "compacted_at", "deleted_at", "line"),
+)
 _TEXTS = "finish_reason", "cost"
 _FLAGS = "is_error", "is_summary", "usage_stale", "inherited"
+# A column that is named in none of these is read through its own type, so a new one needs no code.
+_OTHERS = [n for n in _FIELDS if n not in ("owner", *_UNPACKED, *_NUMBERS, *_TEXTS, *_FLAGS)]
 _PACKED = [*messages.c[_NUMBERS], *(cast(flag, Integer) for flag in messages.c[_FLAGS])]
 _HAS_ANY = or_(
     *(number != literal_column("0") for number in _PACKED),
@@ -171,10 +176,10 @@ def select_messages(**instead: ColumnElement[Any]) -> Select[Any]:
     return select(
         *(
             instead[name].label(name) if name in instead else _raw(messages.c[name])
-            for name in _FIELDS
-            if name not in ("owner", *_NUMBERS, *_FLAGS, *_TEXTS)
+            for name in _UNPACKED
         ),
         case((_HAS_ANY, Packed(*_PACKED, *messages.c[_TEXTS]))),
+        *(messages.c[name] for name in _OTHERS),
     )
 
 
@@ -204,21 +209,22 @@ def to_text(sealer: Sealer, content: str | None, parts: str | None) -> str | Non
     return visible_text(text, load_parts(sealer.read_json(parts))) if parts else text
 
 
-def to_messages(scope: Scope, rows: Iterable[Sequence[Any]]) -> list[Message]:
+def to_messages(scope: Scope, rows: Sequence[Sequence[Any]]) -> list[Message]:
     """The messages in rows of `SELECT_MESSAGES`."""
     return [trusted(Message, fields) for fields in to_fields(scope, rows)]
 
 
-def to_fields(scope: Scope, rows: Iterable[Sequence[Any]]) -> list[dict[str, Any]]:
+def to_fields(scope: Scope, rows: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
     """The fields of each of those messages."""
     blank, sealer = {**BLANK_MESSAGE, "owner": scope.owner}.copy, sealer_of(scope)
     read_text, read_json = sealer.read_text, sealer.read_json
-    found = []
+    found: list[dict[str, Any]] = []
+    others = [row[-len(_OTHERS) :] for row in rows] if _OTHERS else ()
     for (
         session_id, position, message_id, key, role, status,
         name, content, reasoning, call_id, model, parts, calls, metadata, extras,
         created_at, updated_at, packed,
-    ) in rows:  # fmt: skip
+    ) in [row[: -len(_OTHERS)] for row in rows] if _OTHERS else rows:  # fmt: skip
         m = blank()
         m["session_id"], m["position"], m["message_id"] = session_id, position, message_id
         m["role"], m["created_at"], m["updated_at"] = role, created_at, updated_at
@@ -243,6 +249,8 @@ def to_fields(scope: Scope, rows: Iterable[Sequence[Any]]) -> list[dict[str, Any
             if 1 in flags:
                 m.update(zip(_FLAGS, map(bool, flags), strict=True))
         found.append(m)
+    for m, values in zip(found, others, strict=False):
+        m.update(zip(_OTHERS, values, strict=True))
     return found
 
 
@@ -583,6 +591,8 @@ def rewrite(scope: Scope, row: SessionRow, message: Message, changes: dict[str, 
         changes = {name: getattr(message, name) for name in BODY} | changes
         remove_batches(scope, row.session_id, [message.message_id])
     changed = message.model_copy(update=changes)
+    if (size := inline_bytes(changed)) > inline_bytes(message):  # One that is too large may shrink.
+        scope.settings.check_bytes(size, "this message")
     if changes.keys() & _HOLDERS:
         _update_body(scope, changed, changes.keys())
     else:
@@ -646,7 +656,8 @@ def _update_by_reference(scope: Scope, message: Message, names: Collection[str])
 def _update(
     scope: Scope, message: Message, names: Collection[str], *only_if: Condition, **more: int
 ) -> int:
-    scope.dialect.check_size(scope, to_columns(sealer_of(scope), [message]))
+    if any(name in names for name in (*_SIZED_TEXTS, *_SIZED_JSON)):
+        scope.dialect.check_size(scope, to_columns(sealer_of(scope), [message]))
     values = to_values(sealer_of(scope), message, names)
     ready = {name: bindparam(None, value, type_=_Encoded()) for name, value in values.items()}
     this = is_message(message.session_id, message.message_id)

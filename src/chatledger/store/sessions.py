@@ -10,6 +10,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
 
+from pydantic_core import to_json
 from sqlalchemy import ColumnElement, Row, Select, Update, and_, bindparam, literal_column, select
 
 from chatledger.db.keys import HEADER_BYTES, Sealer
@@ -217,6 +218,7 @@ class SessionMethods(BaseRepository):
             model=model,
             metadata=metadata or {},
         )
+        self._scope.settings.check_bytes(len(to_json([title, model, metadata])), "this session")
         return to_session(insert_session(self._scope, session)._mapping)
 
     @operation
@@ -240,6 +242,7 @@ class SessionMethods(BaseRepository):
         )
 
         def create(scope: Scope) -> Session:
+            scope.settings.check_bytes(len(to_json([title, model, metadata])), "this session")
             scope.execute(scope.dialect.upsert(sessions), **_new_row(scope, wanted))
             row = lock_session(scope, key, include_deleted=True)
             if row.deleted_at:
@@ -282,6 +285,7 @@ class SessionMethods(BaseRepository):
         changes: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
+        scope.settings.check_bytes(len(to_json(changes)), "this session")
         check_size(scope, changes)
         row = lock_session(scope, session, expected_version)
         return to_session(record_write(scope, row, quiet=not touch, **changes))

@@ -1,6 +1,6 @@
-"""Named values beside the messages. A stored value starts with a byte that says its kind.
+"""State: named values that an application or a framework keeps with a session, or with an owner.
 
-State that an application or a framework keeps with a session, or with an owner.
+A stored value starts with a byte that says its kind.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,11 @@ OF_OWNER = 0  # The session id under which an owner's own state is kept.
 _BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
 _IN_ONE_STATEMENT = 16
 _AT_ONCE = 1000  # Names in one statement. Drivers limit the number of parameters.
+
+
+def state_bytes(values: Mapping[str, Any]) -> int:
+    sizes = (len(v if isinstance(v, bytes) else to_json(v)) for v in values.values())
+    return sum(sizes) + sum(map(len, values))
 
 
 def encode_value(scope: Scope, value: Any) -> bytes:
@@ -174,6 +179,7 @@ class StateMethods(BaseRepository):
         """
         store = self._store
         _check_versioned(session, expected_version)
+        store.database.settings.check_bytes(state_bytes(values), "this state")
         if session and values and replace and fits_one_statement(store.database.dialect, values):
             given = session, values, expected_version
             if store.write_statement(lambda scope: put_in_one_statement(scope, *given)):

@@ -15,9 +15,10 @@ from itertools import count
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
+from pydantic_core import to_json
 from sqlalchemy import and_, bindparam, case, false, literal_column, select
 
-from chatledger.db.schema import deltas, messages, sessions
+from chatledger.db.schema import deltas, escape, messages, sessions
 from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us, owned
 from chatledger.db.store import Store, Turn, repeating, sleep
 from chatledger.db.threads import awaited, exit_stack, interruptible, uninterrupted
@@ -26,6 +27,7 @@ from chatledger.errors import (
     CommitUnknownError,
     FormatError,
     InvalidInputError,
+    LimitError,
     TransientError,
 )
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
@@ -44,6 +46,7 @@ from chatledger.models.messages import (
     checked,
     has_usage,
     keep_error,
+    well_formed,
 )
 from chatledger.store.appending import add_costs, add_messages, stamped
 from chatledger.store.conditions import in_live_session, is_message, read_cursor, write_cursor
@@ -57,6 +60,7 @@ from chatledger.store.rows import (
     fetch,
     fetch_by_name,
     from_stored_text,
+    inline_bytes,
     locked_message,
     no_such_message,
     rewrite,
@@ -137,7 +141,7 @@ class Reply:
     def _add(self, add: Callable[..., None], *delta: Any) -> None:
         if self._writer.assembler:
             raise InvalidInputError("a stream with a `format` takes events, through `feed`")
-        self._writer.add(lambda: add(*delta))
+        self._writer.add(lambda: add(*delta[:-1], self._writer.admit(delta[-1])))
 
 
 class MessageStream(Reply):
@@ -151,8 +155,8 @@ class MessageStream(Reply):
 
         def add() -> None:
             added = assembler.feed(event)
-            fresh.add_reasoning(added.reasoning)
-            fresh.add_text(added.text)
+            fresh.add_reasoning(self._writer.admit(added.reasoning))
+            fresh.add_text(self._writer.admit(added.text))
 
         self._writer.add(add)
 
@@ -244,13 +248,14 @@ class StreamMethods(BaseRepository):
             metadata=metadata or {},
         )
 
-        def start(scope: Scope) -> Message:
+        def start(scope: Scope) -> tuple[Message, int | None]:
+            scope.settings.check_bytes(inline_bytes(draft), "this reply")
             row = lock_session(scope, session, expected_version)
             new = stamped(scope, [draft], now_ms())
             record_write(scope, row, **add_messages(scope, row, new))
-            return new[0]
+            return new[0], scope.dialect.largest_row(scope)
 
-        writer = Writer(store, store.write(start), save_interval, format and ASSEMBLERS[format]())
+        writer = Writer(store, *store.write(start), save_interval, format and ASSEMBLERS[format]())
         reply = MessageStream(writer, deepcopy(draft.metadata))
         try:
             try:
@@ -372,6 +377,7 @@ def _stop(
 SIGN_OF_LIFE_SECONDS = 5.0  # The longest time between saves, even with nothing to save.
 
 _SHORTEST_NAP = 0.02
+_ROW_MARGIN = 64 * 1024  # Bytes for a row's other columns, and the statement around them.
 _SAVED = ChatMessage.model_fields.keys() - {"usage"} | Usage.model_fields.keys()
 _EDITABLE = "content", "parts", "reasoning_content", "tool_calls", "name"
 
@@ -384,7 +390,12 @@ class Writer:
     """A reply so far. The host adds to it, and both the host and a timer save it."""
 
     def __init__(
-        self, store: Store, message: Message, interval: float, assembler: Assembler | None
+        self,
+        store: Store,
+        message: Message,
+        largest_row: int | None,
+        interval: float,
+        assembler: Assembler | None,
     ) -> None:
         self.message = message  # As last saved.
         self.sequel: list[Message] = []
@@ -399,6 +410,9 @@ class Writer:
         self._unsaved: list[str] = []  # Batches.
         self._saved, self._saved_count = Deltas(), 0
         self._saved_at = time.monotonic()
+        self._size = inline_bytes(message)
+        self._row_room = largest_row and largest_row - 4 * self._size - _ROW_MARGIN
+        self._is_full = False
         self._writes_whole = False
         self._edits: dict[str, Any] = {}  # What others have changed, which no save undoes.
         self._is_settled = False  # The stored body is final: nothing more is added to it.
@@ -422,6 +436,24 @@ class Writer:
         if self.stopped:
             raise Stopped
 
+    def admit(self, delta: str | None) -> str | None:
+        """Refuse the delta that would make the reply too large to be stored whole at its end."""
+        if not (delta and isinstance(delta, str)):
+            return delta
+        settings, text = self._store.database.settings, well_formed(delta)
+        self._size += len(text.encode())
+        self._is_full = True
+        settings.check_bytes(self._size, "this reply")
+        if self._row_room is not None:
+            # At worst it is escaped as JSON and then as SQL, or grows by a third when encrypted.
+            spelled = to_json(escape(text))
+            size = len(spelled) - 2 + sum(map(spelled[1:-1].count, b"\\'\""))
+            self._row_room -= -(-size * 4 // 3) if settings.keyring else size
+            if self._row_room < 0:
+                raise LimitError("this reply has outgrown the server's max_allowed_packet")
+        self._is_full = False
+        return delta
+
     def tick(self) -> float:
         """Save what a pause has left unsaved, and return in how many seconds to look again."""
         patience = self._interval if self.fresh or self._unsaved else SIGN_OF_LIFE_SECONDS
@@ -434,8 +466,15 @@ class Writer:
         return max(left if left > 0 else self._interval, _SHORTEST_NAP)
 
     def finish(self, status: Status, metadata: dict[str, Any] | None = None) -> None:
-        """Store the whole reply."""
+        """Store the whole reply or, if that cannot be, the words that were admitted."""
         self._take_batch(last=True)
+        try:
+            self._save_final("interrupted" if self._is_full else status, metadata)
+        except LimitError:
+            self._save_whole([self._gathered()], "interrupted", None)
+            raise
+
+    def _save_final(self, status: Status, metadata: dict[str, Any] | None) -> None:
         if self.final or not self.assembler:
             reply = self.final or self._gathered(is_finished=status == "complete")
             give_ids(reply.tool_calls)

@@ -77,7 +77,7 @@ from chatledger.store.sessions import (
     record_write,
     to_session,
 )
-from chatledger.store.state import put_state
+from chatledger.store.state import put_state, state_bytes
 
 CURRENT, COMPACTION = 0, -1  # Values of `within`.
 _c = messages.c
@@ -143,6 +143,7 @@ class VariantMethods(BaseRepository):
         scope = self._scope
         if len({*ids, *aside}) < len(ids) + len(aside):
             raise InvalidInputError("name each message once, in `ids` or in `aside`")
+        scope.settings.check_bytes(state_bytes(state or {}), "this state")
         row = lock_session(scope, session, expected_version)
         _take_off_line(scope, row, aside)
         last_position = _move_to_end(scope, row, ids)
