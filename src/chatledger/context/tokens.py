@@ -1,12 +1,10 @@
-"""Summaries that a provider or a framework wrote into the conversation: their "compactions".
+"""A cautious guess at a message's tokens, without a tokenizer."""
 
-A cautious guess at a message's tokens, without a tokenizer.
-"""
-
+import base64
 import string
 from typing import Any
 
-from chatledger.context.pairing import dig, drawn_images, unread_parts
+from chatledger.context import pdf
 from chatledger.models import (
     AudioPart,
     ChatMessage,
@@ -17,42 +15,26 @@ from chatledger.models import (
     ReasoningPart,
     TextPart,
 )
+from chatledger.models.encoded import PDF, bare_type, shown_type
 
 
 def is_summary(part: ContentPart) -> bool:
-    return part.type == "opaque" and _sums_up(part.data)
+    return part.is_summary
 
 
 def holds_summary(message: ChatMessage | Message) -> bool:
-    """Whether a message has a summary of what came before it."""
-    if message.parts and any(map(is_summary, message.parts)):
-        return True
-    if "pydantic_ai" not in message.extras:
-        return False
-    kind = dig(message.extras, "pydantic_ai", "part", 0, "part_kind")
-    return kind == "compaction" or any(map(_sums_up, unread_parts(message)))
-
-
-def summary_alone(message: ChatMessage) -> ChatMessage:
-    """What is sent of a message that holds a summary, once the rest of its turn has been cut."""
-    parts = list(filter(is_summary, message.parts))
-    if not parts:
-        return message
-    bare = {"content": "", "reasoning_content": "", "parts": parts[-1:], "tool_calls": []}
-    return message.model_copy(update=bare)
-
-
-def _sums_up(block: Any) -> bool:
-    """A compaction that failed has no content, and stands for nothing."""
-    kind = dig(block, "type") or dig(block, "part_kind")
-    return kind == "compaction" and bool(block.get("content") or block.get("encrypted_content"))
+    return message.holds_summary
 
 
 _PER_MESSAGE = 4
 _PER_CALL = 8
 _IMAGE = 1600
 _LEAST_FOR_MEDIA = 3000
-_IMAGE_STARTS = ("data:image/", "iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")
+_UNREAD_PAGE = 1400  # The text of a dense page.
+_LARGEST_READ_PDF = 48 * 2**20  # As base64.
+
+# Each turn counts a PDF again. The key is its hash, so that the file is not kept alive.
+_PDF_TOKENS: dict[int, int] = {}
 
 
 def _eighths_of_a_token(byte: int) -> int:
@@ -67,6 +49,7 @@ def _eighths_of_a_token(byte: int) -> int:
 
 # Each byte maps to one with as many bits set as it weighs, so a bit count sums a text in C.
 _WEIGHTS = bytes((1 << _eighths_of_a_token(byte)) - 1 for byte in range(256))
+_CLASSES = bytes.maketrans((string.digits + string.ascii_lowercase).encode(), b"0" * 10 + b"a" * 26)
 
 
 def estimate_tokens(message: ChatMessage) -> int:
@@ -86,16 +69,18 @@ def estimate_tokens(message: ChatMessage) -> int:
         tokens += _PER_CALL
         texts += call.id, call.name, call.arguments
     if message.extras:
-        tokens += _IMAGE * len(drawn_images(message))
-        tokens += (
-            _json(unread_parts(message)) if not message.parts and holds_summary(message) else 0
-        )
+        tokens += _IMAGE * len(message.drawn_images)
+        if not message.parts and message.holds_summary:
+            tokens += _json(message.unread_parts)
     return tokens + _text("".join(texts))
 
 
 def _text(text: str) -> int:
-    weights = text.encode(errors="replace").translate(_WEIGHTS)
-    return (int.from_bytes(weights).bit_count() + 7) // 8
+    encoded = text.encode(errors="replace")
+    eighths = int.from_bytes(encoded.translate(_WEIGHTS)).bit_count()
+    # A space ahead of a digit is a token of its own, and so is a letter that stands alone.
+    classes = encoded.translate(_CLASSES)
+    return (eighths + 7 * classes.count(b" 0") + 8 * classes.count(b" a ") + 7) // 8
 
 
 def _part(part: ContentPart) -> int:
@@ -106,15 +91,37 @@ def _part(part: ContentPart) -> int:
         return max(_text(part.text), len(part.signature) // 4)
     if isinstance(part, OpaquePart):
         return _json(part.data)
-    if isinstance(part, FilePart) and _is_text(part.mime_type) and part.data:
-        return len(part.data) // 2
-    if isinstance(part, AudioPart | FilePart):
-        return max(_LEAST_FOR_MEDIA, len(part.data) // 100)
-    return _IMAGE
+    return _media(part) if isinstance(part, AudioPart | FilePart) else _IMAGE
 
 
-def _is_text(mime_type: str) -> bool:
-    return mime_type.startswith("text/") or mime_type.endswith(("json", "xml"))
+def _media(part: AudioPart | FilePart) -> int:
+    mime_type, length = bare_type(part.mime_type), len(part.data) or part.size * 4 // 3
+    if PDF in (mime_type, shown_type(part.data)):
+        return _pdf(part.data, length)
+    if length and (mime_type.startswith("text/") or mime_type.endswith(("json", "xml"))):
+        return length // 2
+    return max(_LEAST_FOR_MEDIA, length // 100)
+
+
+def _pdf(data: str, length: int) -> int:
+    """Providers charge for a picture of each page, and for its text."""
+    if (tokens := _PDF_TOKENS.get(key := hash(data))) is None:
+        if len(_PDF_TOKENS) >= 1024:
+            _PDF_TOKENS.clear()
+        tokens = _PDF_TOKENS[key] = _by_pages(data)
+    # A small file is mostly text. What makes one large is pictures, which cost little more.
+    return tokens or max(_LEAST_FOR_MEDIA, min(length // 4, 100_000) + length // 100)
+
+
+def _by_pages(data: str) -> int:
+    """0 if the pages cannot be counted."""
+    try:
+        file = base64.b64decode(data) if len(data) <= _LARGEST_READ_PDF else b""
+    except ValueError:
+        return 0
+    pages, text_bytes, is_whole = pdf.extent(file)
+    text = max(text_bytes // 2, 0 if is_whole else pages * _UNREAD_PAGE)
+    return pages and pages * _IMAGE + text
 
 
 def _json(value: Any) -> int:
@@ -125,7 +132,9 @@ def _json(value: Any) -> int:
     text = str(value)
     if text.startswith("data:audio/"):
         return max(_LEAST_FOR_MEDIA, len(text) // 100)
-    return _IMAGE if text.startswith(_IMAGE_STARTS) else 1 + _text(text)
+    if (shown := shown_type(text)) == PDF:
+        return _pdf(text, len(text))
+    return _IMAGE if shown or text.startswith("data:image/") else 1 + _text(text)
 
 
 def least_tokens(text_bytes: int, part_bytes: int) -> int:
