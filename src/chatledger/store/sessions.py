@@ -1,7 +1,4 @@
-"""Finding a session's row, and locking it. Every write to a session starts here.
-
-Creating, finding and changing sessions.
-"""
+"""Sessions: creating, finding and changing them. Every write to one starts by locking its row."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -26,7 +23,7 @@ from chatledger.db.scope import (
     sealer_of,
 )
 from chatledger.db.store import Store
-from chatledger.errors import ConflictError, NotFoundError
+from chatledger.errors import ConflictError, InvalidInputError, NotFoundError
 from chatledger.models import Session
 from chatledger.models.messages import Int64, JsonObject, Key, Text, trusted
 from chatledger.store.methods import BaseRepository, SessionRef, operation, reads, writes
@@ -37,6 +34,7 @@ ZERO: ColumnElement[int] = literal_column("0")
 # The `deleted_at` of a session whose purge has begun: it can be neither read nor restored.
 PURGING = -1
 _FIELDS = tuple(Session.model_fields)
+_LABELS = "adk_app", "adk_user", "pydantic_ai_scope"  # The adapters list sessions by this metadata.
 
 
 def opened(scope: Scope, row: SessionRow) -> SessionRow:
@@ -269,7 +267,9 @@ class SessionMethods(BaseRepository):
         touch: bool = True,
         expected_version: Int64 | None = None,
     ) -> Session:
-        """Change the fields that are given. `metadata` is replaced whole.
+        """Change the fields that are given.
+
+        `metadata` is replaced whole, but for the keys by which an adapter lists the session.
 
         With `touch=False` the session keeps its `updated_at`, and so its place in the listing and
         its idle time. Its version still rises.
@@ -286,8 +286,11 @@ class SessionMethods(BaseRepository):
             name: value for name, value in given.items() if value is not None
         }
         scope.settings.check_bytes(len(to_json(changes)), "this session")
-        check_size(scope, changes)
         row = lock_session(scope, session, expected_version)
+        if metadata is not None:
+            labels = {name: row.metadata[name] for name in _LABELS if name in row.metadata}
+            changes["metadata"] = labels | metadata
+        check_size(scope, changes)
         return to_session(record_write(scope, row, quiet=not touch, **changes))
 
     @writes
@@ -304,6 +307,16 @@ class SessionMethods(BaseRepository):
         row = lock_session(self._scope, session, include_deleted=True)
         return to_session(
             record_write(self._scope, row, deleted_at=0) if row.deleted_at else row._mapping
+        )
+
+
+def require_whose(store: Store, all_owners: bool) -> None:
+    """Refuse a job on the whole repository that would cover the owner "" and pass over others."""
+    if all_owners or store.is_owner_view:
+        return
+    if any(other.owner for other in store.each_owner(all_owners=True)):
+        raise InvalidInputError(
+            "the database has other owners; say whose data is meant, by `all_owners` or `for_owner`"
         )
 
 

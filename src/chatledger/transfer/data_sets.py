@@ -12,7 +12,6 @@ from itertools import takewhile
 from chatledger.context.pairing import pair_calls
 from chatledger.errors import ChatLedgerWarning, FormatError
 from chatledger.formats import ai_sdk, anthropic, gemini, openai_chat, openai_responses
-from chatledger.formats.chat_servers import CODEC
 from chatledger.formats.shared.media import guess_type, image_at
 from chatledger.formats.shared.wire import Json, child, filled, from_json, objects, string, without
 from chatledger.models import (
@@ -159,7 +158,7 @@ class _Turn:
                 case {"type": "image_url" | "audio_url" | "video_url" as kind, "value": str(url)}:
                     yield _media(kind, url)
                 case _:
-                    yield CODEC.decode_block(block)
+                    yield openai_chat.CODEC.decode_block(block)
 
     def _add_calls(self, given: object) -> None:
         value = _embedded(given, self._most_messages)
@@ -198,7 +197,8 @@ _LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 
 def decode_request(record: Json, format_name: str) -> Conversation:
     codec, history_keys = READERS[format_name]
-    messages = [Message.from_model(message) for message in codec.decode(record)]
+    decoded = ai_sdk.decode(record, trusted=True) if codec is ai_sdk else codec.decode(record)
+    messages = [Message.from_model(message) for message in decoded]
     rest = {key: value for key, value in record.items() if key not in history_keys}
     session = Session(
         title=string(record, "title"),
