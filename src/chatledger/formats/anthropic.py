@@ -1,12 +1,7 @@
-"""The content blocks of Anthropic's Messages API.
+"""Anthropic's Messages API: `system` and `messages`.
 
-Anthropic's rules that span a request, which sound turns can break once they are put together.
-
-Whole requests and responses.
-
-The events of a streamed message.
-
-Anthropic's Messages API: `system` and `messages`.
+In order: content blocks, what their notes tell others, citations, the rules that span a request,
+whole requests and responses, and streams.
 """
 
 import base64
@@ -45,7 +40,16 @@ from chatledger.formats.shared.media import (
     standard_base64,
     true_type,
 )
-from chatledger.formats.shared.notes import Piece, note, notes, remainder, restore
+from chatledger.formats.shared.notes import (
+    Piece,
+    is_sound,
+    note,
+    notes,
+    remainder,
+    restore,
+    text_spans,
+    unfold,
+)
 from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.wire import (
     Json,
@@ -71,11 +75,18 @@ from chatledger.models import (
     ImageUrlPart,
     ReasoningPart,
     Role,
+    Source,
     TextPart,
     ToolCall,
 )
 from chatledger.models.facts import dig, removes, tells
-from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, arguments_object
+from chatledger.models.messages import (
+    INSTRUCTION_ROLES,
+    AnyMessage,
+    arguments_object,
+    passages,
+    visible_text,
+)
 
 NAME = "anthropic"
 
@@ -190,7 +201,7 @@ def _cache_marks(part: ContentPart) -> Json:
 _ATTEMPTED = ("tool_use", "connector_text", "thinking", "redacted_thinking")
 
 
-def last_fallback(message: AnyMessage) -> int | None:
+def _last_fallback(message: AnyMessage) -> int | None:
     """The index of the part at which Anthropic last handed a declined reply to another model."""
     found = None
     for index, part in enumerate(message.parts):
@@ -200,14 +211,14 @@ def last_fallback(message: AnyMessage) -> int | None:
 
 
 @removes("declined")
-def without_declined(message: AnyMessage) -> AnyMessage:
+def _without_declined(message: AnyMessage) -> AnyMessage:
     """A reply less the thinking and calls of a model that declined; itself if there are none.
 
     Text and finished server tools stay, and so does the `fallback` block, in its place.
     """
     if message.role != "assistant" or not any(map(_kind, message.parts)):
         return message
-    end = last_fallback(message)
+    end = _last_fallback(message)
     declined = 0 if end is None else _calls_before(message.parts[end])
     attempt, rest = message.parts[: end or 0], message.parts[end or 0 :]
     answered = [dig(part.data, "tool_use_id") for part in message.parts if part.type == "opaque"]
@@ -225,7 +236,7 @@ def _kind(part: ContentPart) -> object:
 
 
 def _outlasts_its_attempt(part: ContentPart, answered: list[object]) -> bool:
-    if part.type == "opaque" and _kind(part) in ("server_tool_use", "mcp_tool_use"):
+    if part.type == "opaque" and _kind(part) in _SERVER_CALLS:
         return part.data.get("id") in answered
     return part.type != "reasoning" and _kind(part) not in _ATTEMPTED
 
@@ -242,11 +253,65 @@ def _shifted(part: ContentPart, dropped_calls: int) -> ContentPart:
     return part.model_copy(update={"extras": part.extras | {NAME: noted}})
 
 
+@tells("is_cited")
+def _is_cited(part: TextPart) -> object:
+    return dig(part.extras, NAME, "keys", "citations")
+
+
+def _as_one(run: list[Piece | ChatMessage]) -> Piece | ChatMessage:
+    """One part for the blocks into which the API cuts a passage at each citation."""
+    if len(run) == 1:
+        return run[0]
+    texts = [part for part in run if isinstance(part, TextPart)]
+    cited = [notes(part, NAME) | {"length": len(part.text)} for part in texts]
+    return new_text("".join(part.text for part in texts), {NAME: {"cited": cited}})
+
+
+def _cuts(noted: Json, length: int) -> Iterator[tuple[int, int, Json]]:
+    """The start, stop and notes of each block in a text. An edit of its length leaves it whole."""
+    cited, start = noted.get("cited", []), 0
+    if not cited or sum(block["length"] for block in cited) != length:
+        cited = [noted | {"length": length}]
+    for block in cited:
+        yield start, (start := start + block["length"]), noted | block
+
+
+def _as_blocks(part: ContentPart, pinned: bool) -> list[ContentPart]:
+    """The reverse of `_as_one`, less the blank blocks, which the API writes but refuses."""
+    if part.type != "text" or "cited" not in notes(part, NAME):
+        return [part]
+    cuts = _cuts(notes(part, NAME), len(part.text))
+    blocks = [new_text(part.text[start:stop], {NAME: noted}) for start, stop, noted in cuts]
+    return [block for block in blocks if pinned or block.text.strip()]
+
+
+@tells("text")
+def _text(message: AnyMessage) -> str:
+    """Releases up to 0.2.0 gave each block of a cited passage its own line of `content`."""
+    noted = message.extras.get(NAME)
+    is_folded = dig(noted, "lengths") and not message.parts and is_sound(noted)
+    return visible_text("", unfold(message, NAME)) if is_folded else ""
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    return [
+        Source(
+            url=string(citation, "url") or string(citation, "source"),
+            title=string(citation, "title") or string(citation, "document_title"),
+            span=(offset + start, offset + stop),
+        )
+        for offset, end, noted in text_spans(message, NAME)
+        for start, stop, block in _cuts(noted, end - offset)
+        for citation in _blocks(dig(block, "keys", "citations"))
+    ]
+
+
 _MAX_BREAKPOINTS = 4
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
-def surplus_breakpoints(payload: Json) -> list[Json]:
+def _surplus_breakpoints(payload: Json) -> list[Json]:
     """The blocks with a cache breakpoint beyond the limit, or one that expires before a later one.
 
     The system prompt's and the latest are worth most.
@@ -285,7 +350,7 @@ def _caller(block: Json) -> str:
     return string(child(block, "caller"), "tool_id")
 
 
-class Sources:
+class _Shown:
     """What a request's turns have shown so far. The API refuses a link to anything else."""
 
     def __init__(self) -> None:
@@ -385,6 +450,8 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
 
 def _encode(messages: Iterable[AnyMessage], losses: Losses) -> Json:
     steps = _from_compaction(CODEC.steps(messages, losses))
+    for step in steps:
+        step.parts = [block for part in step.parts for block in _as_blocks(part, step.pinned)]
     _drop_unpaired_server_blocks(steps, losses)
     steps = sendable(CODEC, steps, losses)
     payload: Json = {}
@@ -403,7 +470,7 @@ def _encode(messages: Iterable[AnyMessage], losses: Losses) -> Json:
     _trim_prefill(steps)
     payload["messages"] = _encode_turns(group(CODEC, steps, instructions), losses)
     if not all(step.pinned for step in (*instructions, *steps)):
-        for block in surplus_breakpoints(payload):
+        for block in _surplus_breakpoints(payload):
             del block["cache_control"]
     return payload
 
@@ -498,7 +565,7 @@ def _decode_turn(wire: Json, place: str, declined: int = 0) -> list[ChatMessage]
         ]
     else:
         pieces = CODEC.decode_content(content, place)
-    messages = split_turn(CODEC, role, pieces)
+    messages = split_turn(CODEC, role, map(_as_one, passages(pieces)))
     CODEC.note_spelling(messages[0], content)
     note(messages[0], NAME, turn=remainder(wire, {"role": role, "content": content or ""}))
     return messages
@@ -526,9 +593,9 @@ def _decode_piece(block: Json, role: Role, place: str) -> Piece | ChatMessage:
 
 def _encode_turns(grouped: list[Turn], losses: Losses) -> list[Json]:
     wires = [_encode_turn(turn, losses) for turn in grouped]
-    sources = Sources()
+    shown = _Shown()
     for turn, wire in zip(grouped, wires, strict=True):
-        if sources.add(wire, mend=not any(step.pinned for step in turn)):
+        if shown.add(wire, mend=not any(step.pinned for step in turn)):
             losses.add(turn[0].index, "a citation or a call's `caller` without its source")
     return wires
 
@@ -589,6 +656,7 @@ class EventAssembler(Assembler):
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}
         self._inputs: dict[int, list[str]] = {}
+        self._lines: dict[int, int] = {}  # By a block's index, that of the first in its passage.
 
     def _take(self, event: Json) -> None:
         index = position(event, "index")
@@ -603,6 +671,8 @@ class EventAssembler(Assembler):
                 # Left out of the response. A fallback block may take its index.
                 self._blocks.pop(index, None)
                 self._inputs.pop(index, None)
+            case "content_block_stop" if dig(self._blocks, index, "type") == "text":
+                self._say(index, "text", "")  # Even an empty block has its line.
             case "message_delta":
                 # Counts are totals so far, and those that have not changed may be missing.
                 usage = child(self._message, "usage") | without(child(event, "usage"))
@@ -624,8 +694,8 @@ class EventAssembler(Assembler):
     def _start_block(self, index: int, block: Json) -> None:
         self._blocks[index] = dict(block)
         kind = string(block, "type")
-        if kind in _TOLD:
-            self._tell(_TOLD[kind], index, string(block, kind))
+        if kind in _TOLD and string(block, kind):
+            self._say(index, kind, block[kind])
         elif kind == "fallback":
             self._message["model"] = child(block, "to").get("model") or self._message.get("model")
 
@@ -635,7 +705,7 @@ class EventAssembler(Assembler):
         match string(delta, "type").removesuffix("_delta"):
             case "text" | "thinking" as kind:
                 grow(block, kind, string(delta, kind))
-                self._tell(_TOLD[kind], index, string(delta, kind))
+                self._say(index, kind, string(delta, kind))
             case "input_json":
                 self._inputs.setdefault(index, []).append(string(delta, "partial_json"))
             case "citations":
@@ -643,6 +713,15 @@ class EventAssembler(Assembler):
                 block["citations"] = [*so_far, child(delta, "citation")]
             case "signature" | "compaction":  # These come whole.
                 block |= without(delta, "type")
+
+    def _say(self, index: int, kind: str, words: str) -> None:
+        if index not in self._lines:
+            pair = self._blocks.get(index - 1, {}), self._blocks[index]
+            # A block that will get citations starts with an empty list of them.
+            cites = pair[0].get("citations") or isinstance(pair[1].get("citations"), list)
+            runs_on = cites and all(block.get("type") == "text" for block in pair)
+            self._lines[index] = self._lines.get(index - 1, index) if runs_on else index
+        self._tell(_TOLD[kind], self._lines[index], words)
 
     def _content(self) -> list[Json]:
         inputs = {index: "".join(pieces) for index, pieces in self._inputs.items()}

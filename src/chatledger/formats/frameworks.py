@@ -6,7 +6,8 @@ A stored row must mean the same in a process that imports no adapter, so its rea
 from copy import deepcopy
 from typing import Any
 
-from chatledger.models import ContentPart
+from chatledger.formats.gemini import sources_of
+from chatledger.models import ContentPart, Source, TextPart
 from chatledger.models.facts import dig, removes, tells
 from chatledger.models.messages import AnyMessage, sums_up
 
@@ -59,3 +60,17 @@ def _holds_summary(message: AnyMessage) -> bool:
         return False
     kind = dig(message.extras, "pydantic_ai", "part", 0, "part_kind")
     return kind == "compaction" or any(map(sums_up, _unread_parts(message)))
+
+
+@tells("is_cited")
+def _is_cited(part: TextPart) -> object:
+    """LangChain passes Anthropic's blocks through."""
+    return dig(part.extras, "langchain", "shape", 0, "citations")
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    """ADK and LangChain pass Gemini's grounding through."""
+    event = dig(message.extras, "adk", "fields", 0)
+    holder = event or dig(message.extras, "langchain", "fields", 0, "response_metadata")
+    return sources_of(message.text, holder) if isinstance(holder, dict) else []

@@ -1,13 +1,12 @@
-"""The parts of Gemini's API, which takes two spellings of each key and two base64 alphabets.
+"""Gemini's generateContent API: `systemInstruction` and `contents`.
 
-Whole requests and responses.
-
-The chunks of streamGenerateContent: each is a response that holds what is new.
-
-Gemini's generateContent API: `systemInstruction` and `contents`.
+The API takes two spellings of each key and two base64 alphabets. In order: parts, whole requests
+and responses, sources, and streams, in which each chunk is a response that holds what is new.
 """
 
+import hashlib
 import re
+import secrets
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -47,6 +46,7 @@ from chatledger.formats.shared.wire import (
     new_text,
     objects,
     pick,
+    plain,
     string,
     to_json,
     without,
@@ -60,11 +60,12 @@ from chatledger.models import (
     ImageUrlPart,
     ReasoningPart,
     Role,
+    Source,
     TextPart,
     ToolCall,
 )
 from chatledger.models.facts import dig, tells
-from chatledger.models.messages import AnyMessage, arguments_object
+from chatledger.models.messages import AnyMessage, arguments_object, keep_sources
 
 NAME = "gemini"
 # What Google's docs say to put on a step's first call when Gemini did not write it.
@@ -88,7 +89,7 @@ _READABLE = re.compile(
 _TO_URL_SAFE = str.maketrans("+/", "-_")
 
 
-def camel_cased(block: Json) -> tuple[Json, list[str]]:
+def _camel_cased(block: Json) -> tuple[Json, list[str]]:
     """The part with the keys that we read in camelCase, and those that were in snake_case."""
     camel: Json = {}
     snake: list[str] = []
@@ -97,29 +98,29 @@ def camel_cased(block: Json) -> tuple[Json, list[str]]:
             snake.append(key)
             key = _CAMEL[key]
         if key in _MEDIA_KEYS and isinstance(value, dict):
-            value, inner = camel_cased(value)
+            value, inner = _camel_cased(value)
             snake += inner
         camel[key] = value
     return camel, snake
 
 
-def to_snake(block: Json, snake: list[str]) -> Json:
-    """The reverse of `to_camel`."""
+def _to_snake(block: Json, snake: list[str]) -> Json:
+    """The reverse of `_camel_cased`."""
     if not snake:
         return block
     spelling = {_CAMEL.get(key): key for key in snake}
     return {
-        spelling.get(key, key): to_snake(value, snake) if key in _MEDIA_KEYS else value
+        spelling.get(key, key): _to_snake(value, snake) if key in _MEDIA_KEYS else value
         for key, value in block.items()
     }
 
 
-def is_signed(block: Json) -> bool:
+def _is_signed(block: Json) -> bool:
     return bool(block.get("thoughtSignature") or block.get("thought_signature"))
 
 
 def _read(block: Json) -> ContentPart | None:
-    camel, snake = camel_cased(block)
+    camel, snake = _camel_cased(block)
     part: ContentPart
     match camel:
         case {"text": str(text), "thought": True}:
@@ -174,13 +175,13 @@ def _write(part: ContentPart) -> Json:
             data = part.data.translate(_TO_URL_SAFE) if noted.get("url_safe") else part.data
             data = data.rstrip("=") if noted.get("unpadded") else data
             block = {"inlineData": {"mimeType": part.mime_type, "data": data}}
-    return to_snake(block, noted.get("snake", []))
+    return _to_snake(block, noted.get("snake", []))
 
 
 def _accepts(part: ContentPart, role: Role) -> bool:
     match part:
         case TextPart():
-            return bool(part.text) or is_signed(notes(part, NAME).get("keys", {}))
+            return bool(part.text) or _is_signed(notes(part, NAME).get("keys", {}))
         case ReasoningPart():
             return bool(part.text or part.signature)
         # Only newer models take media within a result, so only what came that way goes back so.
@@ -213,6 +214,7 @@ _ROLES: dict[str, Role] = {
     "model": "assistant",
 }
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
+_RESPONSE_KEYS = ("candidates", "usageMetadata", "modelVersion", "promptFeedback", "responseId")
 _USERS_OWN_KEYS = ("args", "response", "partMetadata", "part_metadata")
 
 
@@ -230,27 +232,27 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The first candidate of a `GenerateContentResponse`, or of its JSON, with model and usage."""
-    keys = ("candidates", "usageMetadata", "modelVersion", "promptFeedback")
-    body = _snake_keys(pick(response, *keys, *map(snake_case, keys)))
+    body = _camel(pick(response, *_RESPONSE_KEYS, *map(snake_case, _RESPONSE_KEYS)))
     if not body:
         raise FormatError("candidates should be a list")
     # A prompt that was blocked has no candidates, and a reply that was cut short no parts.
-    candidates = objects(body.get("candidates", []), "candidates")
-    parts = child(candidates[0], "content").get("parts") if candidates else None
-    blocks = [_without_nulls(part) for part in objects(parts or [], "candidates[0].content.parts")]
-    messages = _decode_turn({"role": "model", "parts": blocks}, "candidates[0].content")
-    _make_missing_ids(messages)
-    usage = _snake_keys(child(body, "usage_metadata"))
-    thoughts = count(usage, "thoughts_token_count")
+    candidate = _camel(next(iter(objects(body.get("candidates", []), "candidates")), {}))
+    parts = objects(child(candidate, "content").get("parts") or [], "candidates[0].content.parts")
+    turn = {"role": "model", "parts": list(map(_without_nulls, parts))}
+    [reply] = messages = _decode_turn(turn, "candidates[0].content")
+    _make_missing_ids(messages, string(body, "responseId") or secrets.token_hex())
+    keep_sources(reply, sources_of(reply.text, candidate))
+    usage = _camel(child(body, "usageMetadata"))
+    thoughts = count(usage, "thoughtsTokenCount")
+    is_blocked = _camel(child(body, "promptFeedback")).get("blockReason")
     return concluded(
         CODEC.folded(messages),
-        string(body, "model_version"),
-        _ending(candidates, child(body, "prompt_feedback")),
+        string(body, "modelVersion"),
+        "content_filter" if is_blocked else candidate.get("finishReason"),
         usage,
-        prompt_tokens=count(usage, "prompt_token_count")
-        + count(usage, "tool_use_prompt_token_count"),
-        completion_tokens=count(usage, "candidates_token_count") + thoughts,
-        cached_tokens=count(usage, "cached_content_token_count"),
+        prompt_tokens=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+        completion_tokens=count(usage, "candidatesTokenCount") + thoughts,
+        cached_tokens=count(usage, "cachedContentTokenCount"),
         reasoning_tokens=thoughts,
     )
 
@@ -280,16 +282,6 @@ def _encode(messages: Iterable[AnyMessage], losses: Losses) -> Json:
     grouped = group(CODEC, steps, instructions)
     payload["contents"] = [_encode_turn(turn, losses) for turn in grouped]
     return payload
-
-
-def _ending(candidates: list[Json], feedback: Json) -> object:
-    if _snake_keys(feedback).get("block_reason"):
-        return "content_filter"
-    return _snake_keys(candidates[0]).get("finish_reason") if candidates else None
-
-
-def _snake_keys(wire: Json) -> Json:
-    return {snake_case(key): value for key, value in wire.items()}
 
 
 def _without_nulls(wire: Json) -> Json:
@@ -322,7 +314,7 @@ def _decode_turn(wire: Json, place: str, role: Role | None = None) -> list[ChatM
 
 
 def _decode_piece(block: Json, role: Role, place: str) -> Piece | ChatMessage:
-    camel, snake = camel_cased(block)
+    camel, snake = _camel_cased(block)
     if role == "assistant" and isinstance(wire := camel.get("functionCall"), dict):
         arguments = to_json({} if wire.get("args") is None else wire["args"])
         call = new_call(string(wire, "id"), string(wire, "name"), arguments)
@@ -360,26 +352,25 @@ def _decode_result(wire: Json, place: str) -> ChatMessage:
     return result
 
 
-def _make_missing_ids(messages: list[ChatMessage]) -> None:
+def _make_missing_ids(messages: list[ChatMessage], seed: str = "") -> None:
     """Give calls and results that came without an id one that pairs them, by name and order.
 
-    The same rule on both sides pairs them even when they are decoded apart. These ids are
-    stored and hashed, so the rule is fixed; `pair_calls` then goes by them.
+    It is a digest of `seed` and of all that came before, so no other call of a session has it.
+    A result that is decoded apart from its call is paired later, since it `lacks_call_id`.
     """
     calls: list[ToolCall] = []
-    made: Counter[tuple[Role, str]] = Counter()
+    history = hashlib.sha256(seed.encode())
 
-    def make_id(role: Role, name: str) -> str:
-        made[role, name] += 1
-        return f"{legal_name(name)}_{made[role, name]}"
+    def make_id(*words: str) -> str:
+        history.update(to_json(words).encode())
+        return f"{legal_name(words[0], 27)}_{history.hexdigest()[:12]}"
 
     for index, message in enumerate(messages):
+        history.update(message.text.encode())
         if message.role == "assistant" and messages[index - 1].role != "assistant":
             calls.clear()
-            made.clear()
         for call in message.tool_calls:
-            if not call.id:
-                call.id = make_id("assistant", call.name)
+            call.id = call.id or make_id(call.name, call.arguments)
             calls.append(call)
         if message.role == "tool":
             given = message.tool_call_id
@@ -388,7 +379,7 @@ def _make_missing_ids(messages: list[ChatMessage]) -> None:
             )
             if own:
                 calls.remove(own)
-            message.tool_call_id = own.id if own else given or make_id("tool", message.name)
+            message.tool_call_id = own.id if own else given or make_id(message.name)
 
 
 def _write_turn(role: Role, blocks: list[Json]) -> Json:
@@ -409,7 +400,7 @@ def _encode_turn(turn: Turn, losses: Losses) -> Json:
                 blocks.append(CODEC.encode_block(piece))
                 continue
             blocks.append(restore(_write_call(piece), notes(piece, NAME)))
-            if first_call and not is_signed(blocks[-1]) and not step.pinned:
+            if first_call and not _is_signed(blocks[-1]) and not step.pinned:
                 blocks[-1]["thoughtSignature"] = NO_SIGNATURE
             first_call = False
     written = _write_turn(side(turn[0].role), blocks)
@@ -424,7 +415,7 @@ def _write_call(call: ToolCall) -> Json:
     noted = notes(call, NAME)
     wire = filled(id=not noted.get("no_id") and call.id)
     wire |= {"name": _tool_name(call), "args": arguments_object(call.arguments)}
-    return to_snake({"functionCall": wire}, noted.get("snake", []))
+    return _to_snake({"functionCall": wire}, noted.get("snake", []))
 
 
 def _usual_key(result: AnyMessage) -> str:
@@ -441,10 +432,52 @@ def _write_result(step: Step) -> Json:
     named = step.answers or step.message
     wire = filled(id=not notes(named, NAME).get("no_id") and step.call_id())
     wire |= {"name": _tool_name(named), "response": response}
-    return to_snake({"functionResponse": wire | filled(parts=nested)}, noted.get("snake", []))
+    return _to_snake({"functionResponse": wire | filled(parts=nested)}, noted.get("snake", []))
 
 
-_KEYS = {"candidates", "usageMetadata", "modelVersion", "promptFeedback", "responseId", "error"}
+def sources_of(text: str, candidate: Json) -> list[Source]:
+    """What a reply with this `text` was grounded on, and what it recites."""
+    metadata = _camel(candidate)
+    grounding, data = _camel(child(metadata, "groundingMetadata")), text.encode()
+
+    def source(about: Json, place: Json) -> Source:
+        # Offsets count bytes, from the start of one part. So the quoted words decide.
+        start, stop = position(place, "startIndex"), position(place, "endIndex")
+        quote = string(place, "text") or data[start:stop].decode(errors="ignore")
+        near = text.find(quote, len(data[:start].decode(errors="ignore")))
+        at = near if near >= 0 else text.find(quote)
+        return Source(
+            url=string(about, "uri") or string(about, "sourceUri"),
+            title=string(about, "title"),
+            span=(at, at + len(quote)) if quote and at >= 0 else None,
+        )
+
+    # A chunk has one key, for its kind: web, maps, image or retrievedContext.
+    listed = _listed(grounding, "groundingChunks")
+    chunks = {i: _camel(child(chunk, next(iter(chunk), ""))) for i, chunk in enumerate(listed)}
+    cited = [
+        (index, _camel(child(support, "segment")))
+        for support in _listed(grounding, "groundingSupports")
+        if isinstance(indexes := support.get("groundingChunkIndices"), list)
+        for index in indexes
+        if isinstance(index, int) and index in chunks
+    ]
+    cited += [(index, {}) for index in sorted(chunks.keys() - dict(cited))]
+    recited = _listed(_camel(child(metadata, "citationMetadata")), "citations", "citationSources")
+    found = [source(chunks[i], segment) for i, segment in cited] + [source(c, c) for c in recited]
+    return [source for source in found if source.url or source.title]
+
+
+def _listed(wire: Json, *keys: str) -> list[Json]:
+    lists = (items for key in keys if isinstance(items := wire.get(key), list))
+    return [_camel(item) if isinstance(item, dict) else {} for items in lists for item in items]
+
+
+# The lists in a candidate's metadata, of which each chunk has only the new items.
+_CITING = {
+    "groundingMetadata": ("groundingChunks", "groundingSupports"),
+    "citationMetadata": ("citations", "citationSources"),
+}
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})]|\['(.*?)']|\["(.*?)"]""")
 
 
@@ -457,17 +490,30 @@ def decode_stream(events: Iterable[object], *, partial: bool = False) -> list[Ch
 
 
 class ChunkAssembler(Assembler):
+    """The SDK may run the model's calls by itself, and go on with the chunks of a new request.
+
+    The reply is still one message. It has the tokens of all requests, and only the last's calls.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self._response: Json = {}
         self._candidate: Json = {}
         self._parts: list[Json] = []
         self._open_call: Json | None = None  # A call whose arguments are still arriving.
+        self._cited: dict[str, dict[str, list[Json]]] = {}
+        self._earlier_parts = 0  # How many of the parts belong to earlier requests.
+        self._earlier_usage: Counter[str] = Counter()
 
     def _take(self, event: Json) -> None:
         chunk = _camel(event)
-        if not chunk.keys() & {*_KEYS, "sdkHttpResponse"}:
+        if not chunk.keys() & {*_RESPONSE_KEYS, "error", "sdkHttpResponse"}:
             raise FormatError("a chunk from Gemini should have candidates")
+        if self.ended and self._answers_calls(chunk):
+            spent = self._response.pop("usageMetadata")
+            self._earlier_usage.update({key: count(spent, key) for key in spent})
+            self._earlier_parts, self._candidate = len(self._parts), {}
+            self.ended = False
         self._response |= without(chunk, "candidates", "usageMetadata")
         usage = child(self._response, "usageMetadata") | _camel(child(chunk, "usageMetadata"))
         self._response["usageMetadata"] = usage
@@ -475,11 +521,32 @@ class ChunkAssembler(Assembler):
         self.ended |= "blockReason" in _camel(child(chunk, "promptFeedback"))
         for candidate in map(_camel, objects(chunk.get("candidates", []), "candidates")):
             if position(candidate, "index") == 0:
-                self._candidate |= candidate
+                self._candidate |= without(candidate, *_CITING)
+                self._add_citations(candidate)
                 # After CONTINUATION, the SDK may go on with the chunks of a further request.
                 self.ended = bool(self._candidate.get("finishReason"))
                 for part in objects(child(candidate, "content").get("parts") or [], "parts"):
                     self._add(without(part))
+
+    def _answers_calls(self, chunk: Json) -> bool:
+        """Whether a chunk after the end belongs to a request that held the calls' results."""
+        calls = any(map(_is_call, self._parts[self._earlier_parts :]))
+        if not calls or self._candidate.get("finishReason") == "CONTINUATION":
+            return False
+        history = "automaticFunctionCallingHistory"
+        if any(chunk.get(k) and chunk[k] != self._response.get(k) for k in ("responseId", history)):
+            return True
+        parts = (
+            p for c in _listed(chunk, "candidates") for p in _listed(child(c, "content"), "parts")
+        )
+        return "responseId" not in chunk and any(part.get("text") for part in parts)
+
+    def _add_citations(self, candidate: Json) -> None:
+        for name in _CITING.keys() & candidate.keys():
+            metadata, gathered = _camel(child(candidate, name)), self._cited.setdefault(name, {})
+            for key in _CITING[name]:
+                so_far, new = gathered.setdefault(key, []), _listed(metadata, key)
+                so_far += new[len(so_far) :] if new[: len(so_far)] == so_far else new
 
     def _add(self, part: Json) -> None:
         call = _camel(child(_camel(part), "functionCall"))
@@ -522,9 +589,22 @@ class ChunkAssembler(Assembler):
         return self._parts
 
     def _decode(self, content: list[Json]) -> list[ChatMessage]:
-        candidate = self._candidate | {"content": {"role": "model", "parts": content}}
+        earlier, latest = content[: self._earlier_parts], content[self._earlier_parts :]
+        parts = [part for part in earlier if not _is_call(part)] + latest
+        candidate = self._candidate | {"content": {"role": "model", "parts": parts}}
+        candidate |= self._cited if content else {}
         said = self._candidate or "promptFeedback" not in self._response
-        return decode_response(self._response | {"candidates": [candidate] if said else []})
+        usage = child(self._response, "usageMetadata")
+        usage = usage | {key: n + count(usage, key) for key, n in self._earlier_usage.items()}
+        response = {"candidates": [candidate] if said else [], "usageMetadata": usage}
+        [reply] = decode_response(self._response | response)
+        ran = [_without_nulls(_camel(part)["functionCall"]) for part in earlier if _is_call(part)]
+        note(reply, NAME, ran=filled(calls=plain(ran)))
+        return [reply]
+
+
+def _is_call(part: Json) -> bool:
+    return bool(child(_camel(part), "functionCall"))
 
 
 def _camel(wire: Json) -> Json:

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 Fact = Literal[
     "text",
     "sources",
+    "is_cited",
     "is_async",
     "takes_free_text",
     "is_running",

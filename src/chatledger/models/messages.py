@@ -207,6 +207,11 @@ class TextPart(_Part):
     type: Literal["text"] = "text"
     text: Text = ""
 
+    @property
+    def is_cited(self) -> bool:
+        """Whether its provider cut this out of the text around it, only to cite a source for it."""
+        return bool(self.extras and told("is_cited", self))
+
 
 class ImageUrlPart(_Part):
     """An image that the provider fetches."""
@@ -322,8 +327,27 @@ OWN = (
 )
 
 
+def passages(pieces: Iterable[T]) -> list[list[T]]:
+    """The pieces in runs: each alone, but for texts that only a citation parts."""
+    runs: list[list[T]] = []
+    for piece in pieces:
+        last = runs[-1][-1] if runs else None
+        if (
+            isinstance(last, TextPart)
+            and isinstance(piece, TextPart)
+            and (last.is_cited or piece.is_cited)
+        ):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return runs
+
+
 def visible_text(content: str, parts: list[ContentPart]) -> str:
     texts = [part.text for part in parts if isinstance(part, TextPart)]
+    if len(texts) > 1:
+        lines = ([p.text for p in run if isinstance(p, TextPart)] for run in passages(parts))
+        texts = ["".join(line) for line in lines if line]
     return "\n".join(texts) if texts else content
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from chatledger.formats.shared.wire import Json, child, filled, new_text, set_fields
 from chatledger.models import ContentPart, ToolCall
 from chatledger.models.facts import dig
-from chatledger.models.messages import AnyMessage
+from chatledger.models.messages import AnyMessage, passages, visible_text
 
 
 class Note(NamedTuple):
@@ -72,11 +72,13 @@ NOTES = {
     "continues": Note(dict),  # The request's `previous_response_id`.
     # anthropic
     "redacted": _FLAG,  # Redacted thinking.
+    "cited": Note(list),  # The blocks that citations cut this text into: a `length` and notes each.
     "inline": _FLAG,  # A system turn among the messages.
     # gemini
     "snake": Note(list),  # The keys that were in snake_case.
     "snake_key": _FLAG,  # So was `system_instruction`.
     "string": _FLAG,  # The instruction was a string.
+    "ran": _OF_WIRE,  # The `calls` that the SDK ran and answered by itself.
     "nested": _FLAG,  # Media within a result.
     "url_safe": _FLAG,  # Base64 in the URL-safe alphabet.
     "unpadded": _FLAG,  # Base64 without padding.
@@ -118,6 +120,8 @@ def is_sound(noted: Any) -> bool:
 def _is_sound_item(name: str, item: object) -> bool:
     if name == "lengths":
         return isinstance(item, int) and item >= 0
+    if name == "cited":
+        return is_sound(item) and _is_sound_item("lengths", dig(item, "length"))
     return is_sound(item) if name == "blocks" else name != "snake" or isinstance(item, str)
 
 
@@ -212,7 +216,7 @@ def unfold(message: AnyMessage, format_name: str) -> list[ContentPart]:
     """The parts of a message from anywhere, with `content` as the texts that were folded."""
     parts, noted = list(message.parts), notes(message, format_name)
     if parts and any(part.type == "text" for part in parts):
-        return parts
+        return sentences(message, format_name)
     unfolded: list[ContentPart] = []
     if "blocks" in noted or "lengths" in noted:
         texts = split_lines(message.content, noted.get("lengths", []))
@@ -220,8 +224,31 @@ def unfold(message: AnyMessage, format_name: str) -> list[ContentPart]:
         blocks = ([{}] * len(texts) + noted.get("blocks", []))[-len(texts) :]
         unfolded += map(new_text, texts, ({format_name: block} for block in blocks))
     elif message.content:
-        unfolded.append(new_text(message.content))
+        unfolded.append(new_text(message.text))
     return parts + unfolded if message.role == "assistant" else unfolded + parts
+
+
+def sentences(message: AnyMessage, format_name: str = "") -> list[ContentPart]:
+    """A message's parts, with texts joined that another format's citations had parted."""
+    parts: list[ContentPart] = []
+    for run in passages(message.parts):
+        if len(run) == 1 or any(format_name in part.extras for part in run):
+            parts += run
+        else:
+            parts.append(new_text(visible_text("", run)))
+    return parts
+
+
+def text_spans(message: AnyMessage, format_name: str) -> list[tuple[int, int, Json]]:
+    """The start and stop in `message.text` of each text block, and this format's notes on it."""
+    if not is_sound(notes(message, format_name)):
+        return []
+    text, stop, spans = message.text, 0, []
+    for part in unfold(message, format_name):
+        if part.type == "text" and is_sound(noted := notes(part, format_name)):
+            start = max(stop, text.find(part.text, stop))
+            spans.append((start, stop := start + len(part.text), noted))
+    return spans
 
 
 def separate(pieces: Iterable[Piece], format_name: str) -> tuple[list[ContentPart], list[ToolCall]]:
