@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from chatledger.context import estimate_tokens
 from chatledger.context.plans import to_summarise
-from chatledger.context.tokens import holds_summary
 from chatledger.context.window import Window, split_head
 from chatledger.errors import LimitError
 from chatledger.models import ChatMessage, OpaquePart, TextPart, ToolCall
@@ -106,7 +105,7 @@ def test_a_window_keeps_a_servers_summary_and_no_result_without_its_call(history
         sent = context.messages
         assert options["max_tokens"] is None or context.tokens <= options["max_tokens"]
         assert options["max_messages"] is None or len(sent) <= options["max_messages"]
-        assert any(map(holds_summary, sent)) == any(holds_summary(e.message) for e in history)
+        assert any(m.holds_summary for m in sent) == any(e.message.holds_summary for e in history)
         for index, message in enumerate(sent):
             asked = [call.id for earlier in sent[:index] for call in earlier.tool_calls]
             assert message.role != "tool" or message.tool_call_id in asked
@@ -119,7 +118,7 @@ def test_the_ends_of_a_session_give_the_same_window_as_all_of_it(history, option
     head, rest = split_head(history)
     for split in range(1, len(rest)):
         prompt = [entry for entry in rest[1:split] if entry.message.role == "user"][-1:]
-        summary = [entry for entry in rest[1:split] if holds_summary(entry.message)][-1:]
+        summary = [entry for entry in rest[1:split] if entry.message.holds_summary][-1:]
         ends = [*head, rest[0], *sorted(prompt + summary)], rest[split:]
         found = outcome(lambda ends=ends: Window(**options).of_ends(*ends))
         if isinstance(found, str):

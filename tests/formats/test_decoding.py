@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from chatledger import formats
+from chatledger.context.pairing import pair_calls
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.models import ChatMessage, ImagePart, TextPart, ToolCall, Usage
 from tests.formats import samples
@@ -93,8 +94,7 @@ def test_gemini_calls_without_ids_pair_by_name_even_when_decoded_apart():
     _, asking, answering = REQUESTS["gemini"]["no ids"]["contents"]
     [message] = gemini.decode({"contents": [asking]})
     results = gemini.decode({"contents": [answering]})
-    assert [call.id for call in message.tool_calls] == ["look_1", "other_1", "look_2"]
-    assert [result.tool_call_id for result in results] == ["other_1", "look_1", "look_2"]
+    assert [pair.result for pair in pair_calls([message, *results])] == [2, 1, 3]
 
 
 @pytest.mark.parametrize("name", ["anthropic", "gemini"])

@@ -58,9 +58,13 @@ def test_a_cited_sentence_is_streamed_previewed_and_found_whole(repo, before):
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]
         events.append({"type": "content_block_stop", "index": index})
+    events.append({"type": "message_stop"})
     repo.create_session(key="s")
     with repo.stream_message("s", format="anthropic") as stream:
-        told = [stream.feed(event).text for event in [*events, {"type": "message_stop"}]]
+        for event in events:
+            stream.feed(event)
+    assembler = anthropic.EventAssembler()
+    told = [assembler.feed(event).text for event in events]
     [reply] = repo.list_messages("s")
     assert ("".join(told), reply.text, reply.sources) == (SENTENCE, SENTENCE, CITED)
     assert repo.list_previews().items[0].text == SENTENCE
@@ -201,3 +205,18 @@ def test_the_model_is_told_of_a_file_that_it_cannot_be_sent(name):
     with pytest.warns(ChatLedgerWarning, match="cannot carry a file"):
         [sent] = codec.decode(codec.encode([asks]))
     assert sent.text == "[The file lease.docx was left out.]\nIs this safe to sign?"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "error"),
+    [
+        ("anthropic", {"type": "message_start", "message": {}}, {"type": "error"}),
+        ("gemini", gemini_chunk({"text": "At"}), {}),
+    ],
+)
+def test_an_error_event_is_the_reason_for_the_interruption(name, start, error):
+    codec = getattr(formats, name)
+    events = [start, error | {"error": {"message": "Overloaded"}}]
+    [reply] = codec.decode_stream(events, partial=True)
+    assert "Overloaded" in reply.error
+    assert "Overloaded" not in json.dumps(codec.encode([USER, reply]))

@@ -3,20 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any
 
 from chatledger.models import ToolCall
 from chatledger.models.facts import dig as dig
 from chatledger.models.messages import AnyMessage as AnyMessage
-
-
-def drawn_images(message: AnyMessage) -> list[str]:
-    return message.drawn_images
-
-
-def unread_parts(message: AnyMessage) -> list[Any]:
-    return message.unread_parts
 
 
 @dataclass(slots=True)
@@ -50,7 +40,7 @@ def pair_calls(messages: Sequence[AnyMessage]) -> list[Pair]:
     rounds: list[_Round] = []
     askers: dict[str, _Round] = {}
     previous_role = ""
-    later = later_results(messages)
+    later = _later_results(messages)
     followers = {index for indexes in later.values() for index in indexes}
     for index, message in enumerate(messages):
         if message.role == "assistant":
@@ -70,12 +60,15 @@ def pair_calls(messages: Sequence[AnyMessage]) -> list[Pair]:
     for asker in rounds:
         if asker.results:
             _pair_round(asker)
-    return with_later([pair for asker in rounds for pair in asker.pairs], later)
+    pairs = [pair for asker in rounds for pair in asker.pairs]
+    for pair in pairs if later else ():
+        pair.later = later.get(pair.result, ())
+    return pairs
 
 
-def later_results(messages: Sequence[AnyMessage]) -> dict[int, list[int]]:
+def _later_results(messages: Sequence[AnyMessage]) -> dict[int | None, list[int]]:
     """By the index of each first result of a running tool, those of the results that follow it."""
-    later: dict[int, list[int]] = {}
+    later: dict[int | None, list[int]] = {}
     running: dict[str, list[int]] = {}
     for index, message in enumerate(messages):
         if message.role != "tool":
@@ -88,45 +81,6 @@ def later_results(messages: Sequence[AnyMessage]) -> dict[int, list[int]]:
         elif message.is_running:
             running[message.tool_call_id] = later[index] = []
     return later
-
-
-def with_later(pairs: list[Pair], later: dict[int, list[int]]) -> list[Pair]:
-    for pair in pairs if later else ():
-        if pair.result in later:
-            pair.later = later[pair.result]
-    return pairs
-
-
-def pair_as_written(messages: Sequence[AnyMessage]) -> list[Pair]:
-    """The pairs that a payload's pins describe: each result takes the first call that fits.
-
-    Pins are stored and hashed, so this reading is fixed. It differs from `pair_calls` only on a
-    broken payload, and serves only to give that back to its own provider as it came.
-    """
-    pairs: list[Pair] = []
-    waiting: dict[str, list[Pair]] = defaultdict(list)  # By id; the next to be answered is last.
-    latest: list[Pair] = []
-    for role, run in groupby(enumerate(messages), lambda indexed: indexed[1].role):
-        if role == "assistant":
-            latest = [Pair(c, i, place) for i, m in run for place, c in enumerate(m.tool_calls)]
-            pairs += latest
-            for pair in reversed(latest):
-                waiting[pair.call.id].append(pair)
-        elif role == "tool":
-            for index, result in run:
-                if first := _first_fit(result, waiting[result.tool_call_id], latest):
-                    first.result = index
-    return pairs
-
-
-def _first_fit(result: AnyMessage, same_id: list[Pair], latest: list[Pair]) -> Pair | None:
-    if not result.tool_call_id and (unanswered := [p for p in latest if p.result is None]):
-        return min(unanswered, key=lambda pair: (bool(pair.call.id), pair.call.name != result.name))
-    while same_id:
-        if (pair := same_id.pop()).result is None:
-            return pair
-    named = (p for p in latest if p.result is None and p.call.name == result.name)
-    return next(named, None) if result.lacks_call_id else None
 
 
 def answered_calls(messages: Sequence[AnyMessage]) -> dict[int, Pair]:

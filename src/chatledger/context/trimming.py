@@ -25,7 +25,7 @@ _NOUNS = {"image": "An image", "image_url": "An image", "audio": "Audio", "file"
 
 def without_media(message: ChatMessage) -> ChatMessage:
     """The message with a note in place of each image, sound and file; itself if it has none."""
-    parts = [left_out(part) for part in message.parts]
+    parts = [left_out(less("media", part)) for part in message.parts]
     if message.drawn_images:
         parts.append(_note("An image"))
     if len(parts) == len(message.parts) and all(map(is_, parts, message.parts)):

@@ -32,12 +32,10 @@ from chatledger.formats.shared.codec import (
 )
 from chatledger.formats.shared.media import (
     ANY_IMAGE,
-    PDF,
     file_text,
     guess_type,
     is_public,
     is_web_image,
-    standard_base64,
     true_type,
 )
 from chatledger.formats.shared.notes import (
@@ -79,6 +77,7 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
+from chatledger.models.encoded import PDF, standard_base64
 from chatledger.models.facts import dig, removes, tells
 from chatledger.models.messages import (
     INSTRUCTION_ROLES,
@@ -443,7 +442,7 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
     """The history part of a request body. What it cannot carry warns or, if `strict`, raises."""
     losses = Losses(NAME, strict)
     payload = _encode(messages, losses)
-    report_size(NAME, [], payload, losses)
+    report_size(NAME, payload, losses)
     losses.warn()
     return payload
 
@@ -680,7 +679,7 @@ class EventAssembler(Assembler):
             case "message_stop":
                 self.ended = True
             case "error":
-                self.failed = True
+                self._fail(event)
             case kind if kind != "ping" and not self._message:
                 raise FormatError("an Anthropic stream starts with a message_start event")
 

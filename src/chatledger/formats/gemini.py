@@ -30,7 +30,7 @@ from chatledger.formats.shared.codec import (
     split_turn,
     take_instructions,
 )
-from chatledger.formats.shared.media import guess_type, inline, standard_base64
+from chatledger.formats.shared.media import guess_type, inline
 from chatledger.formats.shared.notes import Piece, note, notes, remainder, restore
 from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.wire import (
@@ -64,6 +64,7 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
+from chatledger.models.encoded import standard_base64
 from chatledger.models.facts import dig, tells
 from chatledger.models.messages import AnyMessage, arguments_object, keep_sources
 
@@ -214,7 +215,7 @@ _ROLES: dict[str, Role] = {
     "model": "assistant",
 }
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
-_RESPONSE_KEYS = ("candidates", "usageMetadata", "modelVersion", "promptFeedback", "responseId")
+_RESPONSE_KEYS = ("candidates", "usageMetadata", "modelVersion", "promptFeedback")
 _USERS_OWN_KEYS = ("args", "response", "partMetadata", "part_metadata")
 
 
@@ -240,7 +241,7 @@ def decode_response(response: object) -> list[ChatMessage]:
     parts = objects(child(candidate, "content").get("parts") or [], "candidates[0].content.parts")
     turn = {"role": "model", "parts": list(map(_without_nulls, parts))}
     [reply] = messages = _decode_turn(turn, "candidates[0].content")
-    _make_missing_ids(messages, string(body, "responseId") or secrets.token_hex())
+    _make_missing_ids(messages, secrets.token_hex())
     keep_sources(reply, sources_of(reply.text, candidate))
     usage = _camel(child(body, "usageMetadata"))
     thoughts = count(usage, "thoughtsTokenCount")
@@ -261,7 +262,7 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
     """The history part of a request body. What it cannot carry warns or, if `strict`, raises."""
     losses = Losses(NAME, strict)
     payload = _encode(messages, losses)
-    report_size(NAME, [], payload, losses)
+    report_size(NAME, payload, losses)
     losses.warn()
     return payload
 
@@ -507,7 +508,7 @@ class ChunkAssembler(Assembler):
 
     def _take(self, event: Json) -> None:
         chunk = _camel(event)
-        if not chunk.keys() & {*_RESPONSE_KEYS, "error", "sdkHttpResponse"}:
+        if not chunk.keys() & {*_RESPONSE_KEYS, "responseId", "error", "sdkHttpResponse"}:
             raise FormatError("a chunk from Gemini should have candidates")
         if self.ended and self._answers_calls(chunk):
             spent = self._response.pop("usageMetadata")
@@ -517,7 +518,8 @@ class ChunkAssembler(Assembler):
         self._response |= without(chunk, "candidates", "usageMetadata")
         usage = child(self._response, "usageMetadata") | _camel(child(chunk, "usageMetadata"))
         self._response["usageMetadata"] = usage
-        self.failed |= "error" in chunk
+        if "error" in chunk:
+            self._fail(chunk)
         self.ended |= "blockReason" in _camel(child(chunk, "promptFeedback"))
         for candidate in map(_camel, objects(chunk.get("candidates", []), "candidates")):
             if position(candidate, "index") == 0:

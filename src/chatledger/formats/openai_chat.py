@@ -96,7 +96,7 @@ def encode(
         steps = replace(CODEC, call_rules=rules.calls).steps(map(_unpinned, messages), losses)
         steps = reordered(steps, rules, losses)
         payload = {"messages": fitted(steps, list(map(_encode_message, steps)), rules, losses)}
-    report_size(api, [], payload, losses)
+    report_size(api, payload, losses)
     losses.warn()
     return payload
 
@@ -204,7 +204,7 @@ def _write_message(step: Step) -> Json:
         if notes(step.answers or message, NAME).get("legacy"):
             name = step.answers.name if step.answers and not noted.get("legacy") else message.name
             return wire | {"role": "function", "name": legal_name(name)}
-        wire["tool_call_id"] = step.call_id(NAME)
+        wire["tool_call_id"] = step.call_id()
     for call in step.calls:
         if notes(call, NAME).get("legacy"):
             wire["function_call"] = {"name": legal_name(call.name), "arguments": call.arguments}

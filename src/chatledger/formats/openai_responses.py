@@ -113,7 +113,7 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
     losses, history = Losses(NAME, strict), list(messages)
     items = usual_items(history)
     payload = _mended(history, losses) if items is None else {"input": items}
-    report_size("openai", [], payload, losses)
+    report_size("openai", payload, losses)
     losses.warn()
     return payload
 

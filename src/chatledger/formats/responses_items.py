@@ -350,10 +350,10 @@ def encode_result(step: Step) -> tuple[Json, bool]:
     same_kind = (call_type == _FUNCTION_CALL) == ("type" not in noted)
     fits = same_kind or not step.answers
     repeated = caller(step.answers) if step.answers else {}
-    if fits and (own := _write_result(step.message, step.parts, step.call_id(NAME), noted)):
+    if fits and (own := _write_result(step.message, step.parts, step.call_id(), noted)):
         return restore(own, noted) | ({} if caller(step.message) else repeated), False
     form = {"type": _ANSWERED_BY_TEXT.get(call_type, _FUNCTION_OUTPUT)}
-    item = _write_result(step.message, step.parts, step.call_id(NAME), form)
+    item = _write_result(step.message, step.parts, step.call_id(), form)
     assert item is not None
     return item | repeated, call_type not in _ANSWERED_BY_TEXT
 

@@ -293,7 +293,7 @@ class ToolCall(_Piece):
 def json_object(text: str) -> dict[str, Any] | None:
     """The object that `text` spells in strict JSON, which has no NaN, or None."""
     try:
-        value = json_copy(from_json(text))
+        value = json_copy(from_json(text.encode()))
     except ValueError:
         return None
     return value if isinstance(value, dict) else None

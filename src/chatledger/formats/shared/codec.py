@@ -18,7 +18,6 @@ from pydantic_core import to_json
 from chatledger.context.blocks import interrupted
 from chatledger.context.pairing import (
     Pair,
-    pair_as_written,
     pair_calls,
 )
 from chatledger.context.trimming import left_out
@@ -97,7 +96,7 @@ class Step:
     parts: list[ContentPart] = field(default_factory=list)
     pinned: bool = False
 
-    def call_id(self, format_name: str = "") -> str:
+    def call_id(self) -> str:
         return self.answers.id if self.answers else self.message.tool_call_id
 
 
@@ -176,33 +175,6 @@ def _in_order(
     return arranged
 
 
-def pin(messages: Sequence[ChatMessage], format_name: str, rules: CallRules) -> None:
-    """Note the calls and results that `arrange` would otherwise rename, move, close or drop."""
-    pairs = pair_as_written(messages)
-    uses = Counter(pair.call.id for pair in pairs)
-    last_round = _last_round(messages)
-    for pair in pairs:
-        odd_id = uses[pair.call.id] > 1 or not rules.legal_id.fullmatch(pair.call.id)
-        unanswered = pair.result is None and pair.caller < last_round
-        note(pair.call, format_name, keep_id=odd_id, unanswered=unanswered)
-
-    ranks = {pair.result: rank for rank, pair in enumerate(pairs)}
-    for role, indexes in groupby(range(len(messages)), lambda index: messages[index].role):
-        if role != "tool":
-            continue
-        run = list(indexes)
-        order = [ranks[index] for index in run if index in ranks]
-        regular = (
-            len(order) in (0, len(run))
-            and all(_anchor(messages, pairs[rank], rules) == run[0] - 1 for rank in order)
-            and (not rules.in_call_order or order == sorted(order))
-        )
-        for index in run:
-            result = messages[index]
-            note(result, format_name, orphan=index not in ranks, in_place=not regular)
-            note(result, format_name, keep_id=not result.tool_call_id)
-
-
 NO_CONTENT = "(no content)"
 
 _KINDS = {
@@ -272,18 +244,6 @@ class Codec:
             losses.add(step.index, "reasoning that nothing follows")
             pieces.pop()
         return pieces
-
-    def exact(self, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """Finish a decoded request, noting all that `steps` would otherwise mend or leave out."""
-        pin(messages, self.name, self.call_rules)
-        for message in messages:
-            for part in message.parts:
-                if not self._takes(part, message.role):
-                    note(part, self.name, verbatim=True)
-            if message.parts and (last := message.parts[-1]).type == "reasoning":
-                calls_before = notes(last, self.name).get("after_calls", 0)
-                note(last, self.name, last=calls_before == len(message.tool_calls))
-        return self.folded(messages)
 
     def exactly(
         self,
@@ -523,7 +483,7 @@ _REQUESTS = {
 }
 
 
-def report_size(provider: str, steps: Sequence[Step], payload: Json, losses: Losses) -> None:
+def report_size(provider: str, payload: Json, losses: Losses) -> None:
     """Report what the provider would refuse for its size. Nothing is removed."""
     if (limit := _REQUESTS.get(provider)) and _json_bytes(payload) > limit * _MB:
         advice = "bound it with get_context's max_bytes"

@@ -42,6 +42,7 @@ NOTES = {
     "json": _FLAG,  # The text spells a JSON value.
     "key": Note(str),  # The key that held the arguments or the output.
     "last": _FLAG,  # Reasoning that ended its message.
+    "think": Note(list),  # The tags, with their white space, around reasoning that led a text.
     "joined": _FLAG,  # In one turn with the message before.
     "no_id": _FLAG,  # It came without an id. Under Gemini, the stored one is made up.
     "verbatim": _FLAG,  # The pin: a message or part that `encode` would otherwise mend.
@@ -54,12 +55,13 @@ NOTES = {
     "refusal": _FLAG,  # Text that was a refusal.
     "short": _FLAG,  # A URL that stood alone under its type.
     "video": _FLAG,  # A file that was a `video_url`.
+    "drawn": _FLAG,  # A picture that came in `images`.
     "detail": Note(str),  # The type of an entry of `reasoning_details`.
     "reasoning_key": Note(str),  # The key that held the reasoning.
     # openai_responses
     "type": Note(str),  # The item's or block's type, where it is not the usual one.
     "id_key": Note(str),  # The key that held the call's id.
-    "item": _OF_WIRE,  # The output message that held this block.
+    "item": _OF_WIRE,  # The output item that held this block or picture.
     "block": Note(int),  # Its place there.
     "is_item": _FLAG,  # An opaque part that was a whole item.
     "reasoning_id": Note(str),  # The reasoning item that led to this one.
