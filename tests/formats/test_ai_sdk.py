@@ -13,6 +13,7 @@ from chatledger import (
     FormatError,
     ImagePart,
     Message,
+    OpaquePart,
     Repository,
     Source,
     ToolCall,
@@ -347,9 +348,35 @@ def test_the_sdks_client_shows_sources_and_pictures(chats):
     assert own([shown])[0].sources == [Source(**link)]
 
 
-def test_a_drawn_picture_that_was_not_loaded_gets_an_address():
-    picture = {"image_url": {"url": "data:image/png;base64," + "QUJD" * 5000}}
-    painter = ChatMessage(role="assistant", extras={"openai_chat": {"keys": {"images": [picture]}}})
+DRAWN = "QUJD" * 5000
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        {"parts": [ImagePart(data=DRAWN, mime_type="image/png")]},
+        {
+            "parts": [
+                OpaquePart(
+                    provider="openai_responses",
+                    data={"type": "image_generation_call", "result": DRAWN},
+                )
+            ]
+        },
+        {
+            "extras": {
+                "openai_chat": {
+                    "keys": {"images": [{"image_url": {"url": f"data:image/png;base64,{DRAWN}"}}]}
+                }
+            }
+        },
+    ],
+    ids=["part", "item", "key"],
+)
+def test_a_drawn_picture_is_shown_however_it_was_stored(kept):
+    painter = ChatMessage(role="assistant", **kept)
+    [shown] = ai_sdk.encode([painter], strict=True)["messages"]
+    assert shown["parts"] == [STEP, file(f"data:image/png;base64,{DRAWN}", "image/png")]
     with Repository("sqlite://", media="database") as chats:
         chats.upgrade()
         chats.append(chats.create_session(key="chat").session_id, painter)

@@ -57,7 +57,7 @@ TEXTS = [
 # No format knows what these copies are, so only a redaction removes them.
 UNKNOWN = [
     chat(s.user([s.text("Hi"), s.text(OLD, original=OLD)], **{OLD: 1})),
-    responses(s.item_result(output=OLD, provider_data={"raw": f"<r>{OLD}</r>"})),
+    responses(s.item_call(provider_data={"raw": f"<r>{OLD}</r>"})),
     anthropic(s.user([IMAGE, s.text(OLD, original=OLD)])),
     gemini({"text": OLD, "partMetadata": {"draft": OLD}}),
     (langchain, [lc.ToolMessage("Found", tool_call_id="c", artifact={OLD: (Document(OLD),)})]),
@@ -210,17 +210,24 @@ def test_frameworks_know_a_redacted_message_as_the_same():
     rows = events.to_messages(events.to_json(stored))
     assert events.to_events(list(map(redact, rows)), "other") == [event("removed")]
 
+    def answer(text):
+        part = {"function_response": {"id": "c", "name": "f", "response": {"output": text}}}
+        return Event(id="e", timestamp=1, author="bot", content={"role": "user", "parts": [part]})
+
+    rows = events.to_messages(events.to_json(answer(OLD)))
+    assert events.to_events(list(map(redact, rows)), "other") == [answer("removed")]
+
 
 def is_valid(name, payload):
     try:
         rules.check(name, payload, may_end_open=True)
-    except (AssertionError, LookupError, TypeError):
+    except (AssertionError, AttributeError, LookupError, TypeError):
         return False
     return True
 
 
 @pytest.mark.filterwarnings("ignore::chatledger.errors.ChatLedgerWarning")
-@pytest.mark.parametrize("source", ["openai_chat", "anthropic", "gemini"])
+@pytest.mark.parametrize("source", rules.FORMATS)
 def test_a_valid_history_stays_valid_whichever_message_is_redacted(source):
     for payload in s.REQUESTS[source].values():
         messages = getattr(formats, source).decode(payload)

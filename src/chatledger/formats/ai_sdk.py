@@ -14,7 +14,7 @@ from typing import Any, overload
 from chatledger.context.pairing import answered_calls
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.assembling import sequel_key
-from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline
+from chatledger.formats.shared.media import ANY_IMAGE, drawn, guess_type, inline
 from chatledger.formats.shared.notes import (
     Piece,
     fold,
@@ -345,6 +345,10 @@ def _write(part: ContentPart, media_url: MediaUrl | None) -> Json:
     match part:
         case TextPart() | ReasoningPart():
             return {"type": part.type, "text": part.text}
+        case OpaquePart() if picture := drawn(part):
+            for left_out in references(new_message("assistant", parts=[part]))[:1]:
+                picture = ImagePart(mime_type=picture.mime_type, media_id=left_out.media_id)
+            return _write_file(picture, media_url)
         case OpaquePart():
             return deepcopy(part.data) if part.provider == NAME else {}
         case ImageUrlPart():

@@ -26,7 +26,10 @@ DERIVED = {
         "text": "content output annotations parsed logprobs",
         "arguments": "arguments parsed_arguments input action actions operation",
     },
-    "anthropic": {"text": "content citations parsed_output", "arguments": "input partial_json"},
+    "anthropic": {
+        "text": "content citations cited parsed_output",
+        "arguments": "input partial_json",
+    },
     "gemini": {
         "text": "functionResponse.response function_response.response",
         "reasoning": "thoughtSignature thought_signature",
@@ -60,13 +63,13 @@ DERIVED = {
 
 # By format, the notes that say only where a message stands, what it pairs with, and what it cost.
 # A path that ends in a dot keeps its key, with nothing in it.
-_PAIRING = "no_id keep_id unanswered orphan in_place joined apart opens alone"
+_PAIRING = "no_id joined apart opens verbatim orphan"
 STRUCTURE = {
     "openai_chat": f"{_PAIRING} legacy named custom",
-    "openai_responses": """unanswered orphan in_place instructions continues.previous_response_id
-        keys.async keys.namespace""",
+    # No pin, so that a call to a built-in tool and its result can both go as a function's.
+    "openai_responses": "instructions continues.previous_response_id keys.async keys.namespace",
     "anthropic": f"{_PAIRING} inline keys.status keys.toolset_name",
-    "gemini": f"{_PAIRING} unsigned own_name omit_id",
+    "gemini": _PAIRING,
     "ai_sdk": "step apart turn.keys.id keys.toolName keys.type omit.type",
     "langchain": """no_id fields.type fields.id fields.role fields.usage_metadata
         fields.additional_kwargs.__openai_role__ fields.additional_kwargs.lc_source

@@ -163,12 +163,23 @@ def native_summary(part: OpaquePart) -> tuple[str, Json]:
     return writer, block | filled(id=data.get("id"))
 
 
+def drawn(part: OpaquePart) -> ImagePart | None:
+    """The picture in a call to OpenAI's image tool. Its `data` is empty if it was not loaded."""
+    data = part.data.get("result")
+    if part.data.get("type") != "image_generation_call" or not isinstance(data, str):
+        return None
+    stated = f"image/{string(part.data, 'output_format') or 'png'}"
+    return ImagePart(data=data, mime_type=shown_type(data) or stated)
+
+
 def translated(part: OpaquePart, format_name: str) -> ContentPart | None:
-    """Another's block as this format can send it: a summary natively or as text, and sound."""
+    """Another's block as this format can send it: a summary natively or as text, and media."""
     if part.is_summary:
         writer, block = native_summary(part)
         if writer == format_name:
             return OpaquePart(provider=writer, data=block)
         return TextPart(text=text) if (text := string(part.data, "content")) else None
+    if (picture := drawn(part)) and picture.data:
+        return picture
     mime_type, data = parse_data_url(string(part.data, "audio_url"))
     return AudioPart(data=data, mime_type=mime_type) if data else None
