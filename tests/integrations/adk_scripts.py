@@ -1,6 +1,9 @@
 """A scripted model for ADK, and one turn with a tool call."""
 
+from contextlib import suppress
+
 from google.adk import Agent, Runner
+from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.models import BaseLlm, LlmResponse
 from google.genai.types import UserContent
 from pydantic import Field
@@ -40,6 +43,9 @@ async def says(runner, text):
 
 
 async def adk_turn(repository, city):
-    runner, model = adk_runner(ChatLedgerSessionService(repository), city)
+    service = ChatLedgerSessionService(repository)
+    with suppress(SessionNotFoundError):
+        await service.adopt_session(app_name="bot", user_id="ann", session_id="s")
+    runner, model = adk_runner(service, city)
     await says(runner, f"How is {city}?")
     return [repr(part) for content in model.seen[-1] for part in content["parts"]]

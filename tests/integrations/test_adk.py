@@ -237,18 +237,90 @@ def test_a_session_that_is_moved_to_another_owner_is_that_users(url, run):
         assert plain(run(get(service, "t", user_id=ann))) == plain(listed)
 
 
-def test_a_session_from_elsewhere_is_claimed_by_its_first_event(service, chats, run):
+def test_a_tenants_session_from_elsewhere_is_opened_only_once_it_is_adopted(service, chats, run):
     chats.create_session(key="s", metadata={"pinned": True})
     said = [("system", "Be brief."), ("user", "Old"), ("assistant", "Hello"), ("assistant", "")]
     stored = chats.append("s", *(ChatMessage(role=role, content=words) for role, words in said))
     chats.compact_messages("s", "So far.", before=stored[2].message_id)
-    session = run(get(service))
+    bob = {"app_name": "bot", "user_id": "bob", "session_id": "s"}
+    assert run(get(service)) is None
+    run(service.delete_session(**bob))
+    with pytest.raises(SessionNotFoundError):
+        run(service.append_event(Session(app_name="bot", user_id="bob", id="s"), text("Hi")))
+    session = run(service.adopt_session(**ANN, session_id="s"))
+    assert plain(run(service.adopt_session(**ANN, session_id="s"))) == plain(session)
+    for wanted in ("s", "unknown"):
+        with pytest.raises(SessionNotFoundError):
+            run(service.adopt_session(**bob | {"session_id": wanted}))
     events = [(e.author, e.content.parts[0].text) for e in session.events]
     assert events == [("user", "So far."), ("bot", "Hello")]
     run(service.append_event(session, text("Hi")))
     assert [s.id for s in run(service.list_sessions(**ANN)).sessions] == ["s"]
     assert run(get(service, user_id="bob")) is None
     assert chats.get_session("s").metadata["pinned"]
+
+
+def test_a_new_session_with_the_key_of_a_tenants_other_session_is_apart(service, chats, run):
+    chats.create_session(key="s")
+    chats.append("s", ChatMessage(role="user", content="secret"))
+    session = run(service.create_session(**ANN, session_id="s"))
+    run(service.append_event(session, text("Hi")))
+    assert [e.content.parts[0].text for e in run(get(service)).events] == ["Hi"]
+    assert [m.text for m in chats.list_messages("s")] == ["secret"]
+
+
+def test_a_user_who_is_an_owner_needs_no_adoption(chats, run):
+    chats.create_session(key="s")
+    chats.append("s", ChatMessage(role="user", content="Old"))
+    service, user = ChatLedgerSessionService(chats.for_owner("")), {"user_id": chats.owner}
+    run(service.append_event(run(get(service, **user)), text("Hi")))
+    assert len(run(get(service, **user)).events) == 2
+    assert run(get(service, app_name="other", **user)) is None
+
+
+@pytest.mark.parametrize("change", ["redact", "edit"])
+@pytest.mark.parametrize("recent", [None, 0])
+def test_an_event_that_is_delivered_again_after_an_edit_changes_nothing(
+    service, session, chats, run, change, recent
+):
+    first = text("secret")
+    run(service.append_event(session, first))
+    [row] = chats.list_messages("s")
+    if change == "edit":
+        chats.update_message("s", row.message_id, content="[removed]")
+    else:
+        chats.redact_message("s", row.message_id)
+    config = GetSessionConfig(num_recent_events=recent)
+    again = run(service.get_session(**ANN, session_id="s", config=config))
+    run(service.append_events(again, [first, text("next")]))
+    assert [m.text for m in chats.list_messages("s")] == ["[removed]", "next"]
+
+
+def test_events_that_share_only_an_id_and_a_time_are_all_kept(service, session, chats, run):
+    events = [text(words, id="same", timestamp=1) for words in "abcd"]
+    run(service.append_events(session, events[:2]))
+    for event in (*events[2:], *events):
+        config = GetSessionConfig(num_recent_events=0)
+        unaware = run(service.get_session(**ANN, session_id="s", config=config))
+        run(service.append_event(unaware, event))
+    assert run(get(service)).events == events
+
+
+def test_an_event_costs_one_append(traced, run):
+    chats, calls = traced
+    service = ChatLedgerSessionService(chats)
+    session = run(service.create_session(**ANN))
+    calls()
+    run(service.append_event(session, text("Hi", timestamp=session.last_update_time + 1)))
+    assert calls() == ["append"]
+
+
+def test_a_run_in_progress_does_not_bring_an_erased_session_back(service, session, chats, run):
+    run(service.append_event(session, text("secret")))
+    chats.erase_owner()
+    with pytest.raises(SessionNotFoundError):
+        run(service.append_event(session, text("late", state={"user:a": "secret"})))
+    assert (chats.list_sessions().items, chats.get_state(None)) == ([], {})
 
 
 def test_bad_input_is_refused_and_stores_nothing(service, session, run):

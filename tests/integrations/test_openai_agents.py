@@ -6,7 +6,7 @@ from agents.testing import ModelStep, ScriptedModel, assistant_message, function
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from chatledger import AsyncRepository, ChatMessage, FormatError, InvalidInputError, Message
+from chatledger import ChatMessage, FormatError, InvalidInputError, Message
 from chatledger.formats import openai_responses
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from tests.integrations.scripts import PNG, agents_turn, weather
@@ -54,8 +54,8 @@ def test_every_limit_and_every_pop_counts_items(session, run):
     run(session.add_items(ITEMS))
     for limit in range(1, len(ITEMS) + 2):
         assert run(session.get_items(limit)) == ITEMS[-limit:]
-    assert run(session.get_items(2**63 - 1)) == ITEMS
-    assert run(session.get_items(0)) == run(session.get_items(-1)) == []
+    assert run(session.get_items(2**63 - 1)) == run(session.get_items(-1)) == ITEMS
+    assert run(session.get_items(0)) == []
     for end in reversed(range(len(ITEMS))):
         assert run(session.pop_item()) == ITEMS[end]
         assert run(session.get_items()) == ITEMS[:end]
@@ -100,18 +100,14 @@ def test_first_writes_and_pops_at_once_lose_and_repeat_nothing(async_chats, run)
     assert sorted(popped, key=lambda item: item["id"]) == [call(n) for n in range(8)]
 
 
-def test_a_turn_costs_one_append_and_one_read(session, run, monkeypatch):
+def test_a_turn_costs_one_append_and_one_read(traced, run):
+    chats, calls = traced
+    session = ChatLedgerSession("s", chats)
     run(session.add_items(ITEMS))
-    calls = []
-
-    def counted(name, method):
-        return lambda *args, **kwargs: calls.append(name) or method(*args, **kwargs)
-
-    for name in ("append", "list_messages", "get_session", "get_or_create_session"):
-        monkeypatch.setattr(AsyncRepository, name, counted(name, getattr(AsyncRepository, name)))
+    calls()
     run(session.add_items([call(9), result(9), ITEMS[-1]]))
     assert run(session.get_items(2)) == [result(9), ITEMS[-1]]
-    assert calls == ["append", "list_messages"]
+    assert calls() == ["append", "list_messages"]
 
 
 def test_cleared_and_popped_items_are_kept_and_their_usage_counts_once(session, chats, run):

@@ -5,11 +5,12 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
-from agents import Agent, OpenAIResponsesCompactionSession, Runner, SQLiteSession
+from agents import Agent, OpenAIResponsesCompactionSession, RunHooks, Runner, SQLiteSession
 from agents.extensions.memory import EncryptedSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message
 from cryptography.fernet import InvalidToken
 
+from chatledger import ConflictError
 from chatledger.formats import openai_responses
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from tests.integrations.test_openai_agents import call, result
@@ -164,3 +165,47 @@ def test_an_encrypted_session_is_compacted_and_loses_what_expired(
 
     items, stored = on_both(scenario)
     assert (items[-2:], stored) == (SUMMARY, len(items))
+
+
+REMOVALS = {
+    "erased": lambda chats: chats.erase_owner(),
+    "cleared": lambda chats: chats.clear_messages("s"),
+}
+
+
+@pytest.mark.parametrize("removal", REMOVALS)
+def test_a_compaction_does_not_bring_back_what_was_removed(async_chats, run, removal):
+    session = ChatLedgerSession("s", async_chats)
+    run(session.add_items(turns(2)))
+    wrapper = compacting(session, meanwhile=lambda: REMOVALS[removal](async_chats))
+    with pytest.raises(ConflictError, match="deleted"):
+        run(wrapper.run_compaction({"force": True}))
+    assert run(session.get_items()) == []
+    run(session.clear_session())
+    run(session.add_items(turns(1)))
+    run(compacting(session).run_compaction({"force": True}))
+    assert run(session.get_items()) == SUMMARY
+
+
+@pytest.mark.parametrize("removal", [None, *REMOVALS])
+def test_the_servers_memory_of_a_removed_history_is_not_compacted(async_chats, run, removal):
+    session, requests = ChatLedgerSession("s", async_chats), []
+    run(session.add_items(turns(1)))
+
+    async def compact(**request):
+        requests.append(request)
+        return SimpleNamespace(output=SUMMARY, usage=None)
+
+    class Meanwhile(RunHooks):
+        async def on_llm_end(self, *args):
+            if removal:
+                await REMOVALS[removal](async_chats)
+
+    client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
+    wrapper = OpenAIResponsesCompactionSession(
+        "s", session, client=client, should_trigger_compaction=lambda context: True
+    )
+    model = ScriptedModel([ModelStep([assistant_message("Hello.")], response_id="resp_1")])
+    run(Runner.run(Agent("bot", model=model), "Hi", session=wrapper, hooks=Meanwhile()))
+    assert any("previous_response_id" in request for request in requests) == (not removal)
+    assert "q0" not in str(run(session.get_items()))

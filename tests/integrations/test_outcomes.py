@@ -47,6 +47,16 @@ def test_pydantic_ai_gives_its_outcome_and_gets_it_back():
     [message] = pydantic_ai.decode([RESPONSE])
     assert (message.finish_reason, message.usage) == ("length", SPENT)
     assert pydantic_ai.encode([message]) == [RESPONSE]
+    assert not any(twice in str(message.extras) for twice in ("length", "0.0012", "cache_write"))
+
+
+@pytest.mark.parametrize("reason", [None, "stop", "tool_call", "error"])
+@pytest.mark.parametrize("cost", [None, Decimal(0), Decimal("1e-30"), Decimal(-1)])
+def test_an_outcome_that_no_column_can_hold_comes_back_too(reason, cost):
+    call = ai.ToolCallPart("weather")
+    source = ai.ModelResponse([call], finish_reason=reason, usage=RequestUsage(cost=cost))
+    [back] = pydantic_ai.encode(map(Message.from_model, pydantic_ai.decode([source])))
+    assert (back, back.usage.cost) == (source, cost)
 
 
 def test_a_response_that_the_first_release_stored_is_recognised():

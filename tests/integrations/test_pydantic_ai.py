@@ -1,4 +1,5 @@
-from datetime import date
+from dataclasses import replace
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
@@ -7,7 +8,15 @@ from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelR
 from pydantic_ai import messages as ai
 from pydantic_ai.usage import RequestUsage
 
-from chatledger import ChatMessage, FormatError, InvalidInputError, NotFoundError, ToolCall, Usage
+from chatledger import (
+    ChatMessage,
+    ConflictError,
+    FormatError,
+    InvalidInputError,
+    NotFoundError,
+    ToolCall,
+    Usage,
+)
 from chatledger.integrations.pydantic_ai import decode, encode, load, load_sync, save, save_sync
 from tests.integrations.scripts import function_model, weather
 
@@ -193,6 +202,88 @@ def test_a_prompt_left_unanswered_elsewhere_is_not_saved_again(chats, run):
     result = run(Agent(model).run("2", message_history=run(load(chats, "s"))))
     run(save(chats, "s", result.new_messages()))
     assert [message.text for message in chats.list_messages("s")] == ["1", "2", "a"]
+
+
+def said(chats):
+    rows = chats.list_messages("s", include_compacted=True, include_deleted=True)
+    return [message.text for message in rows]
+
+
+def answered(chats, run, prompt, **options):
+    model, _ = function_model([ai.TextPart(prompt.upper())])
+    return run(Agent(model).run(prompt, message_history=load_sync(chats, "s", **options)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda chats, row: chats.update_message("s", row, content="changed"),
+        lambda chats, row: chats.redact_message("s", row),
+        lambda chats, row: chats.delete_message("s", row),
+        lambda chats, row: chats.compact_messages("s", "So far."),
+        lambda chats, row: (chats.redact_message("s", row), chats.branch("s", row)),
+    ],
+    ids=["edit", "redact", "delete", "compact", "aside"],
+)
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_second_save_adds_nothing_whatever_became_of_the_first(chats, run, change, place):
+    messages = answered(chats, run, "q").new_messages()
+    save_sync(chats, "s", messages)
+    change(chats, chats.list_messages("s")[place].message_id)
+    chats.append("s", *[ChatMessage(role="user", content="later")] * 3)
+    before = said(chats)
+    save_sync(chats, "s", messages)
+    assert said(chats) == before
+
+
+def test_a_message_is_recognised_under_any_key_and_with_other_notes(chats, run):
+    messages = answered(chats, run, "q").new_messages()
+    rows = decode(messages)
+    for row in rows:
+        row.extras["pydantic_ai"]["later"] = True
+    chats.create_session(key="s")
+    chats.append("s", *rows, *[ChatMessage(role="user", content="later")] * 20)
+    save_sync(chats, "s", messages)
+    assert len(said(chats)) == 22
+
+
+def test_messages_that_share_only_their_time_are_all_kept(chats):
+    def ask(content, **fields):
+        then = datetime(2099, 1, 1, tzinfo=UTC)
+        return ai.ModelRequest([ai.UserPromptPart(content, timestamp=then)], **fields)
+
+    other = replace(IMAGE, data=b"\xff")
+    batches = [[ask("a")], [ask("b"), ask("b")], [ask([IMAGE])], [ask([other])]]
+    batches += [[ask("c", run_id="1")], [ask("c", run_id="2")]]
+    for batch in batches * 2:
+        save_sync(chats, "s", batch)
+    assert said(chats) == ["a", "b", "b", "", "", "c", "c"]
+
+
+def test_saving_all_messages_adds_only_the_new_ones(chats, run):
+    chats.create_session(key="s")
+    asking = ChatMessage(role="assistant", tool_calls=[ToolCall(id="c", name="weather")])
+    chats.append("s", ChatMessage(role="user", content="0"), asking)
+    save_sync(chats, "s", answered(chats, run, "a").all_messages())
+    chats.update_message("s", chats.list_messages("s")[-1].message_id, content="edited")
+    chats.append("s", ChatMessage(role="user", content="1"))
+    save_sync(chats, "s", answered(chats, run, "b").all_messages())
+    result = answered(chats, run, "c", max_messages=2)
+    save_sync(chats, "s", result.all_messages())
+    assert said(chats) == ["0", "", "a", "edited", "1", "b", "B", "c", "C"]
+    save_sync(chats, "copy", result.all_messages())
+    assert [message.text for message in chats.list_messages("copy")] == ["b", "B", "c", "C"]
+
+
+def test_a_run_in_progress_does_not_bring_back_what_was_erased(chats, run):
+    save_sync(chats, "s", answered(chats, run, "secret").new_messages())
+    running = answered(chats, run, "b")
+    chats.erase_owner()
+    for _ in range(2):
+        with pytest.raises(ConflictError, match="gone"):
+            save_sync(chats, "s", running.all_messages())
+        save_sync(chats, "s", running.new_messages())
+    assert said(chats) == ["b", "B"]
 
 
 def test_an_unknown_id_is_not_an_empty_history(chats):

@@ -11,7 +11,7 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import ConversationConflict, InMemoryConversationStore
 from pydantic_ai.usage import RequestUsage, RunUsage
 
-from chatledger import AsyncRepository, ChatMessage, FormatError, InvalidInputError, Repository
+from chatledger import ChatMessage, FormatError, InvalidInputError, Repository
 from chatledger.integrations.pydantic_ai import ChatLedgerStore
 from tests.integrations.scripts import function_model, weather
 
@@ -265,17 +265,36 @@ def test_owners_are_apart_and_a_purge_leaves_nothing(store, chats, url, run):
     assert chats.get_state(None) == {}
 
 
-def test_a_turn_costs_four_reads_and_one_append(store, run, monkeypatch):
+def test_a_turn_costs_four_reads_and_one_append(traced, run):
+    chats, calls = traced
+    store = ChatLedgerStore(chats)
     run(say(store, "s", "q", "a"))
-    calls = []
-
-    def counted(name, method):
-        return lambda *args, **kwargs: calls.append(name) or method(*args, **kwargs)
-
-    for name in ("append", "list_messages", "list_sessions", "get_session", "get_state"):
-        monkeypatch.setattr(AsyncRepository, name, counted(name, getattr(AsyncRepository, name)))
+    calls()
     run(say(store, "s", "q", "a"))
-    assert calls == ["get_session", "get_state", "list_messages", "get_session", "append"]
+    assert calls() == ["get_session", "get_state", "list_messages", "get_session", "append"]
+
+
+@pytest.mark.parametrize("remove", ["erase_owner", "delete_session", "clear_messages"])
+def test_a_run_in_progress_does_not_bring_a_conversation_back(store, chats, run, remove):
+    run(say(store, "s", "secret", "a"))
+    running = run(store.load("s"))
+    getattr(chats, remove)(*["s"] * (remove != "erase_owner"))
+    running.messages.append(ask("late"))
+    with pytest.raises(ConversationConflict):
+        run(store.save(running))
+    assert chats.search("secret").items == []
+
+
+def test_a_scope_reaches_no_session_that_was_begun_elsewhere(store, chats, run):
+    chats.create_session(key="s")
+    chats.append("s", ChatMessage(role="user", content="secret"))
+    chats.create_session(key="adk", metadata={"adk_app": "bot", "adk_user": "ann"})
+    assert run(store.load("s", scope="bob")) is None
+    assert run(store.list_conversations(scope="bob")) == []
+    assert not run(store.load_entries("s", scope="bob"))
+    for key in ("s", "adk"):
+        with pytest.raises(ConversationConflict):
+            run(store.save(Conversation(conversation_id=key, messages=[ask("q")]), scope="bob"))
 
 
 def test_a_record_that_was_read_is_the_callers_own_and_proves_nothing(store, chats, run):

@@ -43,12 +43,15 @@ from chatledger import (
     Session,
     ToolCall,
 )
-from chatledger.context.pairing import AnyMessage, answered_calls
+from chatledger.context.pairing import answered_calls
 from chatledger.formats.shared import notes as extras
 from chatledger.formats.shared.media import inline, translated
 from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.outcome import dollars, finish_reason, responses_ending, stated_cost
 from chatledger.formats.shared.wire import Json, child, count, filled, to_json
+from chatledger.models.encoded import parse_data_url, to_data_url
+from chatledger.models.facts import dig
+from chatledger.models.messages import AnyMessage, arguments_object, trusted
 
 __all__ = [
     "AnyMessage",
@@ -58,10 +61,12 @@ __all__ = [
     "Slot",
     "answered_calls",
     "append",
+    "arguments_object",
     "awaited",
     "check_repository",
     "child",
     "count",
+    "dig",
     "dollars",
     "each_session",
     "finish_reason",
@@ -70,12 +75,15 @@ __all__ = [
     "inline",
     "is_redacted",
     "latest",
+    "parse_data_url",
     "placed",
     "redacted_thinking",
     "require",
     "responses_ending",
     "stated_cost",
+    "to_data_url",
     "translated",
+    "trusted",
 ]
 
 R = TypeVar("R")
@@ -214,7 +222,7 @@ class Notes:
             return vars(piece)[slot]
         match slot.split():
             case ["data_url"]:
-                return f"data:{piece.mime_type};base64,{piece.data}"
+                return to_data_url(piece.mime_type, piece.data)
             case ["bytes"]:
                 return base64.b64decode(piece.data)
             case ["args"]:
@@ -242,8 +250,8 @@ class Notes:
 
     def arguments(self, call: ToolCall) -> Json:
         """A call's arguments as a dict. Text that spells none is wrapped."""
-        value = self.from_text(call, call.arguments or "{}")
-        return value if isinstance(value, dict) else {"arguments": call.arguments}
+        value = self.from_text(call, call.arguments) if "marks" in self.of(call) else None
+        return value if isinstance(value, dict) else arguments_object(call.arguments)
 
     def opaque(self, block: object) -> OpaquePart:
         """A block that no typed part fits. `block` gives it back."""
