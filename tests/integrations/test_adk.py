@@ -269,13 +269,14 @@ def test_a_new_session_with_the_key_of_a_tenants_other_session_is_apart(service,
     assert [m.text for m in chats.list_messages("s")] == ["secret"]
 
 
-def test_a_user_who_is_an_owner_needs_no_adoption(chats, run):
+def test_a_user_who_is_an_owner_needs_no_adoption(chats, url, run):
     chats.create_session(key="s")
     chats.append("s", ChatMessage(role="user", content="Old"))
-    service, user = ChatLedgerSessionService(chats.for_owner("")), {"user_id": chats.owner}
-    run(service.append_event(run(get(service, **user)), text("Hi")))
-    assert len(run(get(service, **user)).events) == 2
-    assert run(get(service, app_name="other", **user)) is None
+    with Repository(url) as repository:
+        service, user = ChatLedgerSessionService(repository), {"user_id": chats.owner}
+        run(service.append_event(run(get(service, **user)), text("Hi")))
+        assert len(run(get(service, **user)).events) == 2
+        assert run(get(service, app_name="other", **user)) is None
 
 
 @pytest.mark.parametrize("change", ["redact", "edit"])

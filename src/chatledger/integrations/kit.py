@@ -72,6 +72,7 @@ __all__ = [
     "finish_reason",
     "flatten",
     "free_key",
+    "in_transaction",
     "inline",
     "is_redacted",
     "latest",
@@ -104,6 +105,11 @@ def check_repository(given: object) -> None:
     """Refuse anything but a `Repository` or an `AsyncRepository`."""
     if not isinstance(given, Repository | AsyncRepository):
         raise InvalidInputError("expected a Repository or an AsyncRepository")
+
+
+def in_transaction(repository: Repository | AsyncRepository) -> bool:
+    """Whether this is a view from `using` or `transaction`, which serves one caller at a time."""
+    return repository._store.joined is not None
 
 
 def append(
