@@ -8,6 +8,7 @@ from chatledger.context.window import Window
 from chatledger.models import ChatMessage, ToolCall
 from tests.context.histories import calls, entries, reply, result, user
 from tests.formats import samples
+from tests.formats.rules import check
 
 
 def asks(**ids):
@@ -70,10 +71,22 @@ def test_compaction_keeps_a_call_with_a_result_that_has_no_id(repo):
         repo.compact_messages(session, "summary", before=last.message_id)
 
 
-def test_a_broken_payload_gets_the_pins_that_stored_keys_hash():
-    call = samples.assistant(None, tool_calls=[samples.chat_call("a")])
-    payload = {"messages": [call, call, samples.chat_result("a"), samples.user()]}
-    first, second, *_ = decoded = formats.openai_chat.decode(payload)
-    assert first.tool_calls[0].extras == {"openai_chat": {"keep_id": True}}
-    assert second.tool_calls[0].extras == {"openai_chat": {"keep_id": True, "unanswered": True}}
-    assert formats.openai_chat.encode(decoded, strict=True) == payload
+def test_rows_with_the_pins_of_an_earlier_release_come_back_and_give_a_valid_context(repo):
+    call = samples.assistant(None, tool_calls=[samples.chat_call("a", "{}")])
+    payload = {"messages": [samples.user(), call, call, samples.chat_result("a"), samples.user()]}
+    _, first, second, *_ = rows = formats.openai_chat.decode(payload)
+    for row in rows:
+        row.extras = {}
+    first.tool_calls[0].extras = {"openai_chat": {"keep_id": True}}
+    second.tool_calls[0].extras = {"openai_chat": {"keep_id": True, "unanswered": True}}
+    rows[3].extras = {"openai_chat": {"in_place": True}}
+    session = repo.create_session().session_id
+    repo.append(session, *rows)
+    assert formats.openai_chat.encode(repo.list_messages(session), strict=True) == payload
+    check("openai_chat", formats.openai_chat.encode(repo.get_context(session).messages))
+
+
+def test_only_a_payload_that_would_be_mended_is_pinned():
+    for shape, pinned in [("round", False), ("repeated ids", True)]:
+        for message in formats.openai_chat.decode(samples.REQUESTS["openai_chat"][shape]):
+            assert ("verbatim" in message.extras.get("openai_chat", {})) == pinned

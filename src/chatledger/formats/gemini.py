@@ -502,7 +502,7 @@ class ChunkAssembler(Assembler):
         self._candidate: Json = {}
         self._parts: list[Json] = []
         self._open_call: Json | None = None  # A call whose arguments are still arriving.
-        self._cited: dict[str, dict[str, list[Json]]] = {}
+        self._cited: list[Json] = [{}]  # The `_CITING` metadata of each request.
         self._earlier_parts = 0  # How many of the parts belong to earlier requests.
         self._earlier_usage: Counter[str] = Counter()
 
@@ -514,6 +514,7 @@ class ChunkAssembler(Assembler):
             spent = self._response.pop("usageMetadata")
             self._earlier_usage.update({key: count(spent, key) for key in spent})
             self._earlier_parts, self._candidate = len(self._parts), {}
+            self._cited.append({})
             self.ended = False
         self._response |= without(chunk, "candidates", "usageMetadata")
         usage = child(self._response, "usageMetadata") | _camel(child(chunk, "usageMetadata"))
@@ -545,7 +546,10 @@ class ChunkAssembler(Assembler):
 
     def _add_citations(self, candidate: Json) -> None:
         for name in _CITING.keys() & candidate.keys():
-            metadata, gathered = _camel(child(candidate, name)), self._cited.setdefault(name, {})
+            metadata, gathered = (
+                _camel(child(candidate, name)),
+                self._cited[-1].setdefault(name, {}),
+            )
             for key in _CITING[name]:
                 so_far, new = gathered.setdefault(key, []), _listed(metadata, key)
                 so_far += new[len(so_far) :] if new[: len(so_far)] == so_far else new
@@ -594,12 +598,13 @@ class ChunkAssembler(Assembler):
         earlier, latest = content[: self._earlier_parts], content[self._earlier_parts :]
         parts = [part for part in earlier if not _is_call(part)] + latest
         candidate = self._candidate | {"content": {"role": "model", "parts": parts}}
-        candidate |= self._cited if content else {}
         said = self._candidate or "promptFeedback" not in self._response
         usage = child(self._response, "usageMetadata")
         usage = usage | {key: n + count(usage, key) for key, n in self._earlier_usage.items()}
         response = {"candidates": [candidate] if said else [], "usageMetadata": usage}
         [reply] = decode_response(self._response | response)
+        for cited in self._cited if content else ():
+            keep_sources(reply, reply.sources + sources_of(reply.text, cited))
         ran = [_without_nulls(_camel(part)["functionCall"]) for part in earlier if _is_call(part)]
         note(reply, NAME, ran=filled(calls=plain(ran)))
         return [reply]

@@ -1,8 +1,6 @@
-"""Reading as much of a session as its context window needs.
+"""Reading as much of a session as its context needs.
 
-Stored messages as a context takes them, with a large one read only once it is to be sent.
-
-Reading for a context: sizes first, and of a large message only what will be sent.
+Sizes come first. A large message is read only once it is to be sent, and only what will be.
 """
 
 from collections.abc import Callable, Sequence

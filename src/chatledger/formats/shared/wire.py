@@ -1,9 +1,4 @@
-"""Reading a provider's JSON, which may hold anything.
-
-The commonest values, built without validation: `plain` has already checked all their fields.
-
-What a format could not carry.
-"""
+"""Reading a provider's JSON, which may hold anything, and reporting what a format cannot carry."""
 
 import base64
 import json
@@ -138,6 +133,7 @@ def legal_name(name: str, length: int = 64) -> str:
     return _ILLEGAL_IN_NAME.sub("_", name)[:length] or "unnamed"
 
 
+# The commonest values are built without validation: `plain` has checked all their fields.
 _BLANK = {name: field.default for name, field in ChatMessage.model_fields.items()}
 
 
