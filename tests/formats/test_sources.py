@@ -1,6 +1,7 @@
 """What Claude and Gemini cite, and what google-genai does between a stream's two ends."""
 
 import json
+import random
 
 import httpx2
 import pytest
@@ -12,6 +13,7 @@ from chatledger.formats import anthropic, gemini
 from tests.formats import samples as s
 from tests.formats.events import gemini_chunk
 from tests.formats.rules import FORMATS
+from tests.formats.test_round_trip import ODD_VALUES, mutated
 
 USER = ChatMessage(role="user", content="High tide?")
 URL = "https://harbour.example/tides"
@@ -220,3 +222,19 @@ def test_an_error_event_is_the_reason_for_the_interruption(name, start, error):
     [reply] = codec.decode_stream(events, partial=True)
     assert "Overloaded" in reply.error
     assert "Overloaded" not in json.dumps(codec.encode([USER, reply]))
+
+
+@pytest.mark.filterwarnings("ignore::chatledger.errors.ChatLedgerWarning")
+def test_damaged_notes_cost_no_words_and_give_no_span_outside_the_text():
+    grounding = {"groundingChunks": [page("a")], "groundingSupports": [support(0, 4, 0)]}
+    event = {"adk": {"fields": [{"grounding_metadata": grounding}]}}
+    replies = [*REPLIES.values(), ChatMessage(role="assistant", content=SENTENCE, extras=event)]
+    assert replies[-1].sources == [Source(url="https://a.example", title="a", span=(0, 4))]
+    rng = random.Random(1)
+    for reply in replies * 150:
+        damaged = reply.model_copy(deep=True)
+        noted = damaged.parts[1] if damaged.parts else damaged
+        noted.extras = mutated(noted.extras, rng, ODD_VALUES)
+        assert damaged.text.replace("\n", "") == SENTENCE
+        assert all(source.span[1] <= len(damaged.text) for source in damaged.sources if source.span)
+        assert "at six" in json.dumps(anthropic.encode([USER, damaged]))

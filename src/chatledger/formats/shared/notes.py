@@ -43,6 +43,7 @@ NOTES = {
     "key": Note(str),  # The key that held the arguments or the output.
     "last": _FLAG,  # Reasoning that ended its message.
     "think": Note(list),  # The tags, with their white space, around reasoning that led a text.
+    "refusal": _FLAG,  # Text that was a refusal, or a user's denial of a call.
     "joined": _FLAG,  # In one turn with the message before.
     "no_id": _FLAG,  # It came without an id. Under Gemini, the stored one is made up.
     "verbatim": _FLAG,  # The pin: a message or part that `encode` would otherwise mend.
@@ -52,7 +53,6 @@ NOTES = {
     "legacy": _FLAG,  # A `function_call`, or its result.
     "named": _FLAG,  # A result that named its tool.
     "custom": _FLAG,  # A custom tool's call.
-    "refusal": _FLAG,  # Text that was a refusal.
     "short": _FLAG,  # A URL that stood alone under its type.
     "video": _FLAG,  # A file that was a `video_url`.
     "drawn": _FLAG,  # A picture that came in `images`.
