@@ -125,7 +125,8 @@ def test_an_error_gives_its_class_and_no_more(repo, spans):
     fine, *failed = spans()
     assert fine.status.is_unset
     assert [span.attributes["error.type"] for span in failed] == ["NotFoundError", "KeyError"]
-    assert {(span.status.status_code.name, span.events) for span in failed} == {("ERROR", ())}
+    outcomes = [(span.status.status_code.name, span.events) for span in failed]
+    assert outcomes == [("UNSET", ()), ("ERROR", ())]
 
 
 def test_a_forks_span_names_its_source_alone(repo, spans):

@@ -13,7 +13,7 @@ from opentelemetry import trace
 
 from chatledger.context import CompactionPlan, Context
 from chatledger.db.store import Store
-from chatledger.errors import InvalidInputError, TransientError
+from chatledger.errors import InvalidInputError, NotFoundError, TransientError
 from chatledger.models import Message, Page, Session
 from chatledger.models.messages import well_formed
 from chatledger.store.streams import Reply
@@ -26,7 +26,7 @@ _USAGE = {
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
-    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
 }
 
@@ -111,7 +111,8 @@ class Call:
             if error:
                 kind = TransientError if isinstance(error, TransientError) else type(error)
                 self._attributes["error.type"] = kind.__qualname__
-                self._span.set_status(trace.StatusCode.ERROR)
+                if kind is not NotFoundError:  # That is how callers learn that a session is new.
+                    self._span.set_status(trace.StatusCode.ERROR)
             self._span.set_attributes(self._attributes)
         self._span.end()
 

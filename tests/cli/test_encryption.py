@@ -23,7 +23,15 @@ def keys(monkeypatch):
 @pytest.fixture
 def encrypted(cli, trip, keys):
     keys(OLD)
-    assert cli("reencrypt").out == "All is under the first key; wrote 3 rows.\n"
+    assert cli("reencrypt", stdin=b"y\n").out == "All is under the first key; wrote 3 rows.\n"
+
+
+def test_nothing_is_encrypted_without_a_yes(cli, trip, keys):
+    keys(OLD)
+    result = cli("reencrypt")
+    assert (result.status, "all owners" in result.err, "--yes" in result.err) == (1, True, True)
+    keys()
+    assert cli("fork", "trip").status == 0
 
 
 def test_a_database_is_encrypted_and_its_key_rotated(cli, trip, keys):
@@ -31,9 +39,9 @@ def test_a_database_is_encrypted_and_its_key_rotated(cli, trip, keys):
     assert TEXT in raw_dump("sqlite:///chatledger.db")
     for ring in ([OLD], [NEW, OLD]):
         keys(*ring)
-        assert cli("reencrypt", "--json").json == {"written": 3}
+        assert cli("reencrypt", "--yes", "--json").json == {"written": 3}
         keys(ring[0])
-        assert cli("reencrypt", "--json").json == {"written": 0}
+        assert cli("reencrypt", "--yes", "--json").json == {"written": 0}
         assert cli("show", "trip", "--json").json == shown
         assert len(cli("search", "tram", "--json").json["items"]) == 1
         assert TEXT not in raw_dump("sqlite:///chatledger.db")
@@ -71,7 +79,7 @@ def test_without_the_key_a_command_says_where_to_give_it(cli, encrypted, keys, r
         ("search", "tram"),
         ("import", "history.json", "--key", "new"),
         (*BACKUP, "backup.jsonl"),
-        ("reencrypt",),
+        ("reencrypt", "--yes"),
     ]:
         assert cli(*command).error.count("CHATLEDGER_KEYS") == 1, command
     assert not Path("backup.jsonl").exists()

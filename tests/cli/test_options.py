@@ -41,8 +41,34 @@ def test_a_bare_path_is_a_sqlite_file_that_gets_its_schema(cli, path):
 def test_a_sqlite_file_with_other_tables_is_upgraded_only_on_request(cli):
     with closing(sqlite3.connect("chatledger.db")) as connection:
         connection.execute("CREATE TABLE orders (id)")
-    assert "chatledger upgrade" in cli("list").error
+    assert "chatledger upgrade" in cli("import", "history.json").error
     assert cli("upgrade").status == cli("list").status == 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("list", "show a", "search a", "usage", "fork a", "delete a", "index", "distribute"),
+        *("export --format chatledger --all-owners -o backup.jsonl", "erase --owner ann --yes"),
+        *("purge --deleted-for 30d --all-owners --yes", "move-media --all-owners"),
+    ],
+)
+def test_only_upgrade_and_import_create_a_database(cli, folder, command):
+    result = cli("--db", "mistyped.db", *command.split())
+    assert (result.status, "mistyped.db does not exist" in result.error) == (1, True)
+    assert [file.name for file in folder.iterdir()] == ["history.json"]
+
+
+@pytest.mark.parametrize("command", ["upgrade", "import history.json"])
+def test_a_new_database_is_private(cli, command):
+    assert cli(*command.split()).status == 0
+    assert Path("chatledger.db").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("command", ["upgrade", "index", "distribute", "reencrypt --yes"])
+def test_a_command_for_the_whole_database_refuses_an_owner(cli, db, command):
+    result = cli(*command.split(), "--owner", "ann")
+    assert (result.status, "leave out --owner" in result.error) == (2, True)
 
 
 def test_shared_options_go_before_or_after_the_command(cli):

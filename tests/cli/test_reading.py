@@ -1,4 +1,5 @@
-from chatledger import ChatMessage, ImagePart, Message, TextPart, ToolCall, Usage
+from chatledger import ChatMessage, ImagePart, Message, Source, TextPart, ToolCall, Usage
+from chatledger.models.messages import keep_error, keep_sources
 
 
 def test_list_pages_with_the_cursor_that_it_prints(cli, db, trip):
@@ -58,6 +59,27 @@ def test_search_names_the_session_and_the_message(cli, db, trip):
     assert cli("search", "tram", "--session", "other") == (0, "", "No messages match.\n")
     assert cli("search", "tram", "--owner-prefix", "").out.startswith("(none)  trip")
     assert cli("search", 'NEAR( "a:b %').status == 0
+
+
+def test_search_finds_other_roles_on_request(cli, db, trip):
+    db.append("trip", ChatMessage(role="tool", tool_call_id="c", content="tram times"))
+    for options, roles in [([], ["assistant"]), (["--role", "tool", "--role", "user"], ["tool"])]:
+        hits = cli("search", "tram", "--json", *options).json["items"]
+        assert [hit["message"]["role"] for hit in hits] == roles
+
+
+def test_show_gives_a_replys_sources_and_error_as_text(cli, db):
+    reply = ChatMessage(role="assistant", content="At six.")
+    keep_sources(reply, [Source(url="https://tides.example/\x1b[2J", title="Tides")] * 2)
+    keep_error(reply, "Overloaded\n● user")
+    db.create_session(key="a")
+    db.append("a", reply)
+    assert cli("show", "a").out.splitlines()[-4:] == [
+        "│ At six.",
+        "│ [source · Tides · https://tides.example/\\x1b[2J]",
+        "│ Error: Overloaded",
+        "│ ● user",
+    ]
 
 
 def test_usage_is_grouped_and_summed(cli, db, trip):

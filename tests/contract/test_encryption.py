@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, text
 
 from chatledger import (
     EncryptionError,
@@ -91,6 +91,67 @@ def test_a_filled_database_is_encrypted_and_its_key_rotated(
         assert shown(opened(keys[0]).for_owner("ann")) == expected
     with pytest.raises(EncryptionError, match="none of"):
         opened(OLD).list_sessions()
+
+
+def move_media(repo, message):
+    repo.move_media()
+
+
+def edit(repo, message):
+    repo.update_message("chat", message.message_id, parts=message.parts[:1])
+
+
+@pytest.mark.parametrize("first", [None, [OLD]], ids=["plain", "rotated"])
+@pytest.mark.parametrize("reseal", [move_media, edit])
+def test_an_entry_gets_the_new_key_though_its_row_has_it(root, connect, empty_url, first, reseal):
+    root.enable_search_index()
+    [message] = chat(connect(empty_url, keys=first), user("", parts=[TextPart(text=MARKER), IMAGE]))
+    reseal(both := connect(empty_url, keys=[NEW, OLD], media="database"), message)
+    assert len(both.search(MARKER).items) == 1
+    assert (both.reencrypt(), both.reencrypt(), leaks(empty_url, None, "")) == (1, 0, set())
+    assert len(connect(empty_url, keys=[NEW]).search(MARKER).items) == 1
+
+
+def test_an_index_that_was_filled_under_another_key_is_rotated(root, connect, empty_url):
+    words = " ".join(f"w{number}" for number in range(20))
+    chat(both := connect(empty_url, keys=[NEW, OLD, STRANGER]), words)
+    connect(empty_url, keys=[OLD, NEW]).enable_search_index()
+    assert (len(both.search(words).items), both.reencrypt()) == (1, 1)
+    assert len(connect(empty_url, keys=[NEW]).search(words).items) == 1
+
+
+def test_a_search_that_lacks_a_key_raises(root, connect, empty_url):
+    root.enable_search_index()
+    chat(late := connect(empty_url, keys=[OLD, NEW]), "first")
+    old = connect(empty_url, keys=[OLD])
+    assert len(old.search("first").items) == 1
+    (both := connect(empty_url, keys=[NEW, OLD])).append("chat", user("second"))
+    for call in (old.search, root.search, lambda _: root.enable_search_index()):
+        with pytest.raises(EncryptionError, match="`keys`"):
+            call("second")
+    both.reencrypt()
+    late.append("chat", user("third"))  # Under a key that is retired by now.
+    new = connect(empty_url, keys=[NEW])
+    for session in (None, "chat"):
+        with pytest.raises(EncryptionError, match="`keys`"):
+            new.search("third", session=session)
+    assert (both.reencrypt(), len(new.search("third").items)) == (1, 1)
+
+
+@pytest.mark.parametrize("was_plain", [True, False])
+def test_a_search_sends_no_unkeyed_hash_once_none_can_be_stored(tmp_path, was_plain):
+    engine, sent = plain_engine(f"sqlite:///{tmp_path}/chat.db"), []
+    keyed = Repository(engine, keys=[NEW])
+    first = Repository(engine) if was_plain else keyed
+    first.upgrade()
+    chat(first, MARKER)
+    first.enable_search_index()
+    if was_plain:
+        keyed.reencrypt()
+    event.listen(engine, "before_cursor_execute", lambda *call: sent.append(call[3]))
+    assert len(keyed.search(MARKER).items) == 1
+    assert sent
+    assert f"{zlib.crc32(MARKER.encode()):08x}" not in repr(sent)
 
 
 def test_nothing_is_written_plain(root, connect, empty_url, media, tmp_path):

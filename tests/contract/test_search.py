@@ -1,6 +1,6 @@
 import pytest
 
-from chatledger import InvalidInputError, ReasoningPart, TextPart
+from chatledger import ChatMessage, InvalidInputError, ReasoningPart, TextPart
 from tests.contract.helpers import assistant, chat, result, user
 
 
@@ -52,6 +52,19 @@ def test_only_visible_text_is_searched(searching_repo):
     assert (found(repo, "shown"), found(repo, "hidden")) == (["shown"], [])
 
 
+def test_only_what_was_said_is_found_unless_other_roles_are_asked_for(searching_repo):
+    repo = searching_repo
+    roles = ["system", "developer", "user", "assistant", "tool"]
+    chat(repo, *(ChatMessage(role=role, content=f"refund {role}") for role in roles))
+    repo.compact_messages("chat", user("refund summary"))
+    assert found(repo, "refund", limit=2) == ["refund assistant", "refund user"]
+    assert found(repo, "refund", roles=["system"]) == ["refund summary", "refund system"]
+    assert found(repo, "refund", roles=["tool"], session="chat") == ["refund tool"]
+    for bad in ([], "user", ["admin"]):
+        with pytest.raises(InvalidInputError, match="roles"):
+            repo.search("refund", roles=bad)
+
+
 def test_search_follows_every_change(searching_repo):
     repo = searching_repo
     a, b, c, _ = chat(repo, "word a", "word b", "word c", "word d")
@@ -61,8 +74,9 @@ def test_search_follows_every_change(searching_repo):
     with repo.stream_message("chat", save_interval=0) as stream:
         stream.add_text("wo")
         stream.add_text("rd e")
-    expected = ["word a", "word d", "word e", "word summary"]
+    expected = ["word a", "word d", "word e"]
     assert (found(repo, "word"), found(repo, "other")) == (expected, ["other"])
+    assert found(repo, "word", roles=["system"]) == ["word summary"]
     repo.fork_session("chat", at=a.message_id, key="fork")
     assert found(repo, "word", session="fork") == ["word a"]
     repo.delete_session("chat")
@@ -85,10 +99,11 @@ def test_hits_page_newest_first(searching_repo, clock):
 def test_a_five_megabyte_message_is_stored_and_found(searching_repo):
     repo = searching_repo
     chat(repo, result("c", " ".join(f"w{number}" for number in range(700_000))), "w1 small")
-    [hit] = repo.search("w699000").items
+    [hit] = repo.search("w699000", roles=["tool"]).items
     assert hit.snippet.startswith("…")
     assert " w698999 w699000 w699001 " in hit.snippet
     assert len(hit.snippet) < 170
+    assert found(repo, "w1") == ["w1 small"]
 
 
 def test_a_snippet_finds_its_place_where_folding_changes_the_length(repo):

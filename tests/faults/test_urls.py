@@ -8,8 +8,7 @@ from sqlalchemy import create_engine, make_url
 from sqlalchemy.util import greenlet_spawn
 
 from chatledger import InvalidInputError, Repository, StorageError, TransientError
-from chatledger.db import postgres as postgres_urls
-from chatledger.db.engines import driver_url
+from chatledger.db.engines import dialect_named, driver_url
 from tests.contract.helpers import chat, texts
 from tests.databases import SERVERS, execute
 from tests.faults.clients import on_servers
@@ -193,7 +192,7 @@ def test_a_server_out_of_reach_is_not_blamed_on_an_option(connect, proxy):
 @pytest.mark.parametrize(("port", "pooled"), [(6543, True), (5432, False)])
 def test_supabases_transaction_pooler_gets_no_prepared_statements(port, pooled):
     url = driver_url(f"postgresql://u:p@aws-0-eu-west-1.pooler.supabase.com:{port}/postgres")
-    _, options = postgres_urls.engine_options(url, pgbouncer=False)
+    _, options = dialect_named("postgresql").engine_options(url, pgbouncer=False)
     assert (options.get("connect_args") == {"prepare_threshold": None}) == pooled
 
 
@@ -209,6 +208,7 @@ def test_a_sqlite_option_that_cannot_be_honoured_is_named(
     connect, monkeypatch, tmp_path, rest, named
 ):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat.db").touch()
     assert named in refusal(connect, f"sqlite:///{rest}")
 
 

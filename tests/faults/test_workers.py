@@ -39,9 +39,10 @@ def coordinator():
         yield url
 
 
-@pytest.fixture(params=["sync-engine", "async-engine"])  # As on Citus, no append autocommits.
-def repo(request, coordinator, owner, monkeypatch):
-    monkeypatch.setattr("chatledger.db.store.ATTEMPTS", 2)
+@pytest.fixture(params=["sync-url", "async-engine"])
+def repo(request, coordinator, owner, limit, monkeypatch):
+    limit(attempts=2)
+    monkeypatch.setattr("chatledger.db.engines.has_citus", lambda _: True)
     with opened(coordinator, request.param) as root:
         root.for_owner(owner).create_session(key="chat")
         yield root.for_owner(owner)
@@ -69,7 +70,9 @@ def test_a_short_outage_goes_unnoticed(repo):
     assert texts(repo.list_messages("chat")) == [LOST]
 
 
-def test_another_internal_error_is_no_outage(repo):
-    with pytest.raises(StorageError) as caught:
-        repo.append("chat", failing("early", "XX000 cache lookup failed for type 0"))
+def test_without_citus_an_internal_error_is_no_outage(coordinator, owner):
+    with opened(coordinator) as root:
+        root.for_owner(owner).create_session(key="chat")
+        with pytest.raises(StorageError) as caught:
+            root.for_owner(owner).append("chat", failing("early", "XX000 cache lookup failed"))
     assert type(caught.value) is StorageError

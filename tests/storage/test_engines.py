@@ -8,7 +8,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, create_async_engine
 from sqlalchemy.orm import Session, scoped_session
 
-from chatledger import AsyncRepository, InvalidInputError, Repository
+from chatledger import AsyncRepository, InvalidInputError, Repository, SchemaError, StorageError
 from tests.contract.helpers import at_once, chat, texts, user
 
 
@@ -17,6 +17,30 @@ def test_sqlite_is_durable_and_shared(tmp_path):
         ask = lambda scope, name: scope.connection.exec_driver_sql(f"PRAGMA {name}").scalar()  # noqa: E731
         names = ["journal_mode", "synchronous", "foreign_keys", "busy_timeout"]
         assert [repo._store.alter(lambda s, n=n: ask(s, n)) for n in names] == ["wal", 2, 1, 30_000]
+
+
+@pytest.mark.parametrize("name", ["chat.db", "file:chat.db?uri=true", "file:{}/chat.db?uri=true"])
+def test_only_upgrade_creates_a_sqlite_file_and_keeps_it_private(
+    connect, tmp_path, monkeypatch, name
+):
+    monkeypatch.chdir(tmp_path)
+    repo = connect(f"sqlite:///{name.format(tmp_path)}")
+    for call in (repo.list_sessions, repo.create_session, repo.enable_search_index):
+        with pytest.raises(SchemaError, match=r"chat\.db does not exist"):
+            call()
+    assert list(tmp_path.iterdir()) == []
+    repo.upgrade()
+    chat(repo, "hi")
+    modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.iterdir()}
+    assert modes == dict.fromkeys(("chat.db", "chat.db-wal", "chat.db-shm"), 0o600)
+    (tmp_path / "chat.db").chmod(0o660)
+    repo.upgrade()
+    assert (tmp_path / "chat.db").stat().st_mode & 0o777 == 0o660
+
+
+def test_a_sqlite_file_that_cannot_be_created_is_a_storage_error(tmp_path):
+    with pytest.raises(StorageError, match="cannot create"):
+        Repository(f"sqlite:///{tmp_path}/no/chat.db").upgrade()
 
 
 @pytest.mark.parametrize("url", ["sqlite://", "sqlite:///:memory:"])
@@ -88,6 +112,7 @@ def test_importing_the_package_loads_no_tools_or_frameworks():
 
 def test_an_interrupted_sqlite_connection_keeps_no_lock_for_its_cursors(tmp_path):
     file = tmp_path / "chat.db"
+    file.touch()
     connection = Repository(f"sqlite:///{file}")._store.database.writer.raw_connection()
     connection.cursor().execute("CREATE TABLE numbers (number UNIQUE)")
     writing, reading = connection.cursor(), connection.cursor()

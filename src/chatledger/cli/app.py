@@ -12,7 +12,7 @@ import typer
 
 from chatledger import ChatLedgerError, ChatLedgerWarning, InvalidInputError
 from chatledger.cli import files, reports, retention, schema, sessions
-from chatledger.cli.invocation import Invocation
+from chatledger.cli.invocation import CommandError, Invocation
 from chatledger.cli.output import complain
 
 _COMMANDS: dict[str, dict[str, Any]] = {
@@ -41,6 +41,8 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     },
 }
 _SHARED_OPTIONS = {"--db": 1, "--schema": 1, "--owner": 1, "--json": 0}  # And how many values.
+# Click's `UsageError`, from whichever copy of Click this release of Typer uses.
+_ParserError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     add_completion=False,
@@ -80,7 +82,9 @@ def _start(
     ] = False,
 ) -> None:
     """Keeps LLM conversations in SQLite, PostgreSQL or MariaDB."""
-    context.obj = Invocation(db, schema or None, owner, json)
+    context.obj = Invocation(
+        db, schema or None, owner, json, context.invoked_subcommand == "import"
+    )
     context.call_on_close(context.obj.close)
 
 
@@ -97,8 +101,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         except KeyboardInterrupt:
             return 130
-        except typer.TyperException as error:
+        except _ParserError as error:
             complain(error.format_message())
+            return 2
+        except CommandError as error:
+            complain(str(error))
             return error.exit_code
         except (ChatLedgerError, OSError) as error:
             if not isinstance(error.__cause__ or error, BrokenPipeError):

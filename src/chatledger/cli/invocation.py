@@ -1,7 +1,4 @@
-"""Options that several commands take.
-
-What every command works with: the shared options, the database, and its sessions by name.
-"""
+"""What the commands share: options, the database, its sessions by name, and asking first."""
 
 import json
 import os
@@ -20,7 +17,7 @@ from sqlalchemy import URL, NullPool, create_engine, inspect, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from chatledger import InvalidInputError, NotFoundError, Repository, Session
-from chatledger.cli.output import note, print_json, say
+from chatledger.cli.output import err, line, note, print_json, say
 
 Limit = Annotated[int, typer.Option("--limit", "-n", metavar="N", help="At most so many.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on where an earlier page ended.")]
@@ -57,16 +54,31 @@ def json_option(meaning: str) -> Any:
 
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id or a key.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 AllOwners = Annotated[bool, typer.Option("--all-owners", help="Cover every owner.")]
 IncludeCompacted = Annotated[
     bool, typer.Option("--include-compacted", help="Also the messages that summaries replaced.")
 ]
 
 
-class UsageError(typer.TyperException):
+class CommandError(Exception):
+    """Ends a run with one line on standard error."""
+
+    exit_code = 1
+
+
+class UsageError(CommandError):
     """Arguments that do not go together."""
 
     exit_code = 2
+
+
+def confirm(question: str, otherwise: str) -> None:
+    """Go on only if the answer is yes. `otherwise` says what has then not happened."""
+    asked = line(f"{question} Go on? [y/N] ", "bold")
+    err.print(asked, end="" if sys.stdin.isatty() else "\n", soft_wrap=True)
+    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+        raise CommandError(f"{otherwise}; answer y, or add --yes")
 
 
 @dataclass
@@ -75,6 +87,7 @@ class Invocation:
     schema: str | None
     owner: str | None
     json: bool
+    may_create: bool
     _opened: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
@@ -90,8 +103,7 @@ class Invocation:
         media = os.environ.get("CHATLEDGER_MEDIA") or None
         repository = Repository(self.url, schema=self.schema, media=media, keys=_keys())
         self._opened.enter_context(repository)
-        url = make_url(self.url)
-        if url.get_backend_name() == "sqlite" and _is_new(url):
+        if self.may_create and _is_new(url := make_url(self.url)):
             repository.upgrade()
             if sys.stderr.isatty():
                 note(f"Created the database {url.database or 'in memory'}.")
@@ -100,6 +112,12 @@ class Invocation:
     @cached_property
     def chats(self) -> Repository:
         return self.database.for_owner(self.owner or "")
+
+    def for_all_owners(self) -> Repository:
+        """The repository, for a command that cannot be narrowed."""
+        if self.owner is not None:
+            raise UsageError("this command acts on the whole database; leave out --owner")
+        return self.database
 
     def reaching(self, all_owners: bool = False, owner_prefix: str | None = None) -> Repository:
         given = {
@@ -165,9 +183,11 @@ def _meanings(name: str) -> list[int | str]:
 
 
 def _is_new(url: URL) -> bool:
-    # By its tables, not by the file: another process may have created that a moment ago.
+    if url.get_backend_name() != "sqlite" or "uri" in url.query:
+        return False
+    # By its tables, not only by the file: another process may have created that a moment ago.
     try:
         engine = create_engine(url.set(drivername="sqlite"), poolclass=NullPool)
-        return not inspect(engine).get_table_names()
-    except SQLAlchemyError:
+        return not (Path(url.database or "").is_file() and inspect(engine).get_table_names())
+    except (SQLAlchemyError, OSError):
         return False  # The repository will say what is wrong.

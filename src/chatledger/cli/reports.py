@@ -46,17 +46,18 @@ _COUNTS = {
 _GROUPS = {"Owner": "owner", "Session": "session_id", "Model": "model", "Day": "day"}
 
 
-class Grouping(StrEnum):
-    owner = "owner"
-    session = "session"
-    model = "model"
-    day = "day"
+Grouping = StrEnum("Grouping", "owner session model day")
+Role = StrEnum("Role", "user assistant system developer tool")
 
 
 def search(
     context: typer.Context,
     words: Annotated[list[str], typer.Argument(help="Words, and '\"exact phrases\"'.")],
     session: Annotated[str | None, typer.Option(help="Only in this session.")] = None,
+    role: Annotated[
+        list[Role] | None,
+        typer.Option(help="Whose messages. Repeatable; user and assistant by default."),
+    ] = None,
     limit: Limit = 20,
     cursor: Cursor = None,
     owner_prefix: OwnerPrefix = None,
@@ -71,6 +72,7 @@ def search(
     page = chats.search(
         query,
         session=within,
+        roles=[each.value for each in role or (Role.user, Role.assistant)],
         limit=limit,
         cursor=cursor,
         load_media=run.json,

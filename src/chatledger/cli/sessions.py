@@ -1,7 +1,4 @@
-"""`list`, `show`, `fork`, `move`, `delete` and `restore`.
-
-`variants` and `switch`.
-"""
+"""The commands that list, show and change sessions and their variants."""
 
 from typing import Annotated, Any
 
@@ -33,6 +30,7 @@ from chatledger.cli.output import (
 from chatledger.cli.transcript import print_transcript
 
 MessageId = Annotated[int | None, typer.Option(metavar="ID", min=1, help="Only this message.")]
+VariantId = Annotated[int, typer.Argument(metavar="ID", min=1, help="A message's id.")]
 
 
 def list_sessions(
@@ -182,9 +180,6 @@ def restore(context: typer.Context, session: SessionName, message: MessageId = N
         )
     else:
         run.report(run.chats.restore_session(found.session_id), f"Restored {named(found)}.")
-
-
-VariantId = Annotated[int, typer.Argument(metavar="ID", min=1, help="A message's id.")]
 
 
 def variants(context: typer.Context, session: SessionName, message: VariantId) -> None:

@@ -29,9 +29,8 @@ from chatledger.context.pairing import answered_calls
 _COLOURS = {"user": "green", "assistant": "blue", "tool": "yellow"}
 _WIDEST = 110
 _SHORT_LINES = 8
-_HANGING = re.compile(
-    r" {0,16}(?:[-*] |[0-9]{1,3}\. )?"
-)  # Wrapped code and lists keep their shape.
+# Wrapped code and lists keep their shape.
+_HANGING = re.compile(r" {0,16}(?:[-*] |[0-9]{1,3}\. )?")
 
 
 def print_transcript(
@@ -120,6 +119,10 @@ def _blocks(message: Message) -> Iterator[tuple[str, str, bool]]:
             yield f"[{label}]", "cyan", False
     for call in message.tool_calls:
         yield f"→ {call.name}({call.arguments})", "yellow", False
+    for source in dict.fromkeys((source.title, source.url) for source in message.sources):
+        yield f"[{dotted('source', *source)}]", "cyan", False
+    if message.error:
+        yield f"Error: {message.error}", "red", False
     yield dotted(message.model, _tokens(message)), "dim", True
 
 

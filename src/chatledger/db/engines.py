@@ -1,18 +1,16 @@
-"""What differs between the databases, a file each.
-
-Engines of our own, made from a URL. A host's engine never passes through here.
-"""
+"""Which dialect and driver a URL means, and engines of our own. A host's are never changed."""
 
 import os
 import re
 import weakref
 
-from sqlalchemy import URL, Engine, Pool, create_engine, make_url, text
+from sqlalchemy import URL, Engine, ExceptionContext, Pool, create_engine, event, make_url, text
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
+from chatledger.db.failures import is_read_only
 from chatledger.db.mysql import MySQL
 from chatledger.db.postgres import Citus, Postgres
-from chatledger.db.scope import Dialect, Link
+from chatledger.db.scope import Dialect, Scope
 from chatledger.db.sqlite import SQLite
 from chatledger.db.threads import idle
 from chatledger.errors import InvalidInputError
@@ -20,14 +18,14 @@ from chatledger.errors import InvalidInputError
 _DIALECTS = {"sqlite": SQLite(), "postgresql": Postgres(), "mysql": MySQL(), "mariadb": MySQL()}
 
 
-def has_citus(link: Link) -> bool:
+def has_citus(scope: Scope) -> bool:
     installed = text("SELECT 1 FROM pg_extension WHERE extname = 'citus'")
-    return link.connection.dialect.name == "postgresql" and bool(link.scalars(installed))
+    return scope.connection.dialect.name == "postgresql" and bool(scope.scalars(installed))
 
 
-def dialect_of_server(link: Link) -> Dialect:
-    """What the URL could not tell. Only speed depends on it, so it may be kept."""
-    return Citus() if has_citus(link) else dialect_named(link.connection.dialect.name)
+def dialect_of_server(scope: Scope) -> Dialect:
+    """What the URL could not tell. Only speed and retries depend on it, so it may be kept."""
+    return Citus() if has_citus(scope) else dialect_named(scope.connection.dialect.name)
 
 
 def dialect_named(name: str) -> Dialect:
@@ -85,6 +83,12 @@ def own_engine(url: URL, pgbouncer: bool, size: int) -> Engine:
         raise InvalidInputError(f"the URL's {_unreadable_part(url)} is not valid") from None
     dialect.check_library(engine)
     dialect.configure(engine)
+
+    @event.listens_for(engine, "handle_error")
+    def renew_pool_after_failover(context: ExceptionContext) -> None:
+        if is_read_only(dialect, context.sqlalchemy_exception):
+            context.is_disconnect = True
+
     _engines.add(engine)
     return engine
 

@@ -3,11 +3,9 @@
 A sealed value is the format's version (1 byte), the id of the key (8), a random nonce (12), and the
 ciphertext with its tag. The first two are ASCII, and are authenticated with the rest.
 
-How an encrypted value is spelled in each kind of column, so that no plain value looks like one.
-
-In a text column it starts with `ESCAPE` and a letter, which escaping never gives. In a JSON column
-it is a string, where we keep only lists and objects. A long text has its start sealed once more
-ahead of it, up to a full stop, so that a preview need not read the whole.
+No plain value looks like one. In a text column it starts with `ESCAPE` and a letter, which escaping
+never gives. In a JSON column it is a string, where we keep only lists and objects. A long text has
+its start sealed once more ahead of it, up to a full stop, so a preview need not read the whole.
 """
 
 import binascii

@@ -1,14 +1,10 @@
-"""A PostgreSQL URL's options. They are libpq's, so psycopg takes what asyncpg cannot.
+"""PostgreSQL and Citus. A URL's options are libpq's, so psycopg takes what asyncpg cannot."""
 
-PostgreSQL.
-
-PostgreSQL with Citus, which sends an INSERT straight to its shard only if it lists VALUES.
-"""
-
-import re
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +13,6 @@ from sqlalchemy import (
     URL,
     ColumnElement,
     Connection,
-    Insert,
     Table,
     TableClause,
     TextClause,
@@ -32,7 +27,7 @@ from sqlalchemy.schema import CreateSchema
 from sqlalchemy.util import asbool
 
 from chatledger.db.schema import Columns, search_terms, to_rows
-from chatledger.db.scope import Dialect, Fault, Link, owned
+from chatledger.db.scope import Dialect, Fault, Scope, owned
 from chatledger.errors import InvalidInputError
 
 _ASYNCPG_TAKES = {
@@ -48,30 +43,109 @@ _SUPABASE = ".supabase.com", ".supabase.co"
 _SUPABASE_TRANSACTION_PORT = 6543
 
 
-def url_options(url: URL, pgbouncer: bool) -> tuple[URL, dict[str, Any]]:
-    pgbouncer = pgbouncer or _leads_to_pooler(url)
-    url = _with_sslmode(url.difference_update_query(["pgbouncer", *_LABELS]))
-    _check(url)
-    if url.get_driver_name() == "asyncpg" and not _ASYNCPG_TAKES.issuperset(url.query):
-        url = url.set(drivername="postgresql+psycopg_async")
-    is_asyncpg = url.get_driver_name() == "asyncpg"
-    if is_asyncpg and "sslmode" in url.query:
-        url = url.update_query_dict({"ssl": str(url.query["sslmode"])})
-        url = url.difference_update_query(["sslmode"])
-    if not pgbouncer:
-        # A read or a plain append is one statement: BEGIN and COMMIT would triple its trips.
-        return url, {"isolation_level": "AUTOCOMMIT"}
-    # A prepared statement must not outlive its transaction: the next may get another server.
-    arguments: dict[str, Any] = {}
-    if is_asyncpg:
-        arguments = {
-            "statement_cache_size": 0,
-            "prepared_statement_cache_size": 0,
-            "prepared_statement_name_func": lambda: "",
-        }
-    elif url.get_driver_name() != "psycopg2":  # It prepares nothing.
-        arguments = {"prepare_threshold": None}
-    return url, {"connect_args": arguments}
+_FAULTS: dict[str, Fault] = {
+    "23505": "duplicate",
+    **dict.fromkeys(("23001", "23503"), "referenced"),
+    "25006": "read only",
+    "42P01": "no table",
+    "54000": "too large",
+    # Serialization failure, deadlock, lock timeout.
+    **dict.fromkeys(("40001", "40P01", "55P03"), "contention"),
+    # No connection, or a node that is stopping, has crashed, is starting or has no slot left.
+    **dict.fromkeys(("08000", "08001", "08003", "08006"), "outage"),
+    **dict.fromkeys(("57P01", "57P02", "57P03", "53300"), "outage"),
+}
+# Classes of codes: connection, transaction state, login, resources, operator, system, privilege.
+_ENVIRONMENT = ("08", "25", "28", "53", "57", "58", "42501")
+# libpq gives no code for a failure to connect, not even the server's. Mostly it names the option
+# at fault. These are the failures where it does not, and the names that it uses in any.
+_UNCODED = {
+    "`options`": (' parameter "', "startup parameter", "command-line argument"),
+    "sslmode or sslrootcert": ("certificate verify", "root certificate", "match host name"),
+    "sslcert or sslkey": ("private key file", "certificate file"),
+    "sslmode": ("does not support SSL",),
+    "channel_binding": ("channel binding",),
+    "gssencmode": ("GSSAPI encryption required",),
+    "require_auth": ("authentication method requirement",),
+    "service": ("definition of service", "service file"),
+}
+_IN_ANY_FAILURE = "host", "hostaddr", "port", "user", "password", "passfile", "database", "service"
+_UPGRADE_LOCK = int.from_bytes(b"chatldgr")
+_LEXEMES = "array_to_tsvector(string_to_array(terms, ' '))"
+
+
+class Postgres(Dialect):
+    sync_driver = "psycopg"
+    async_driver = "asyncpg"
+    appends_in_one_statement = True
+    _faults = _FAULTS
+
+    def engine_options(self, url: URL, pgbouncer: bool) -> tuple[URL, dict[str, Any]]:
+        pgbouncer = pgbouncer or _leads_to_pooler(url)
+        url = _with_sslmode(url.difference_update_query(["pgbouncer", *_LABELS]))
+        _check(url)
+        if url.get_driver_name() == "asyncpg" and not _ASYNCPG_TAKES.issuperset(url.query):
+            url = url.set(drivername="postgresql+psycopg_async")
+        is_asyncpg = url.get_driver_name() == "asyncpg"
+        if is_asyncpg and "sslmode" in url.query:
+            url = url.update_query_dict({"ssl": str(url.query["sslmode"])})
+            url = url.difference_update_query(["sslmode"])
+        if not pgbouncer:
+            # A read or a plain append is one statement: BEGIN and COMMIT would triple its trips.
+            return url, {"isolation_level": "AUTOCOMMIT"}
+        # A prepared statement must not outlive its transaction: the next may get another server.
+        arguments: dict[str, Any] = {}
+        if is_asyncpg:
+            arguments = {
+                "statement_cache_size": 0,
+                "prepared_statement_cache_size": 0,
+                "prepared_statement_name_func": lambda: "",
+            }
+        elif url.get_driver_name() != "psycopg2":  # It prepares nothing.
+            arguments = {"prepare_threshold": None}
+        return url, {"connect_args": arguments}
+
+    def diagnose(self, error: Any) -> tuple[Fault, str, str]:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+        fault = self._faults.get(code, "environment" if code.startswith(_ENVIRONMENT) else "other")
+        return fault, code, str(error).partition("\n")[0]
+
+    def option_at_fault(self, error: Exception, url: URL) -> str | None:
+        # asyncpg's for a server that declines TLS; the system's errors are subclasses.
+        declined = type(error) is ConnectionError and "ssl" in url.query
+        if declined or isinstance(error, ssl.SSLCertVerificationError):
+            return "sslmode"
+        said = str(error)
+        named = (name for name in url.query if name in said and name not in _IN_ANY_FAILURE)
+        implied = (name for name, texts in _UNCODED.items() if any(text in said for text in texts))
+        return next(chain(implied, named), None) or super().option_at_fault(error, url)
+
+    @contextmanager
+    def migration_lock(self, scope: Scope) -> Iterator[None]:
+        scope.connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})")
+        if scope.schema and not inspect(scope.connection).has_schema(scope.schema):
+            scope.connection.execute(CreateSchema(scope.schema))
+        yield
+
+    def insert(self, scope: Scope, table: Table, columns: Columns) -> None:
+        statement = _insert(table, scope.quoted(table.name), tuple(columns))
+        scope.execute(statement, rows=as_json(columns))
+
+    def create_search_table(self, scope: Scope) -> None:
+        table = scope.quoted("chatledger_search")
+        scope.connection.exec_driver_sql(
+            f"""CREATE TABLE {table} (
+                owner VARCHAR(255) COLLATE "C", session_id BIGINT, message_id BIGINT,
+                created_at BIGINT NOT NULL, terms TEXT NOT NULL,
+                PRIMARY KEY (owner, session_id, message_id))"""
+        )
+        scope.connection.exec_driver_sql(
+            f"CREATE INDEX chatledger_search_terms ON {table} USING gin ({_LEXEMES})"
+        )
+
+    def has_terms(self, scope: Scope, any_of: Sequence[Sequence[str]]) -> ColumnElement[bool]:
+        query = cast(" | ".join(map(" & ".join, any_of)), postgresql.TSQUERY)
+        return owned(search_terms) & sql(_LEXEMES).bool_op("@@")(query)
 
 
 def _check(url: URL) -> None:
@@ -104,78 +178,6 @@ def _with_sslmode(url: URL) -> URL:
     if url.query.get("sslmode", mode) != mode:
         raise InvalidInputError("the URL's ssl and sslmode disagree; keep sslmode")
     return url.difference_update_query(["ssl"]).update_query_dict({"sslmode": mode})
-
-
-_FAULTS: dict[str, Fault] = {
-    "23505": "duplicate",
-    **dict.fromkeys(("23001", "23503"), "referenced"),
-    "42P01": "no table",
-    "54000": "too large",
-    # Serialization failure, deadlock, lock timeout.
-    **dict.fromkeys(("40001", "40P01", "55P03"), "contention"),
-    # No connection, or a node that is stopping, has crashed, is starting or has no slot left.
-    **dict.fromkeys(("08000", "08001", "08003", "08006"), "outage"),
-    **dict.fromkeys(("57P01", "57P02", "57P03", "53300"), "outage"),
-}
-# Citus reports some losses of a worker as internal errors, in its own words or in libpq's.
-_INTERNAL = "XX000"
-_LOST_WORKER = re.compile(
-    "connection|SSL |could not (send data|receive data|commit transaction)|failed to prepare"
-)
-# Classes of codes: connection, transaction state, login, resources, operator, system, privilege.
-_ENVIRONMENT = ("08", "25", "28", "53", "57", "58", "42501")
-_UPGRADE_LOCK = int.from_bytes(b"chatldgr")
-_LEXEMES = "array_to_tsvector(string_to_array(terms, ' '))"
-
-
-class Postgres(Dialect):
-    sync_driver = "psycopg"
-    async_driver = "asyncpg"
-    appends_in_one_statement = True
-
-    def engine_options(self, url: URL, pgbouncer: bool) -> tuple[URL, dict[str, Any]]:
-        return url_options(url, pgbouncer)
-
-    def diagnose(self, error: Any) -> tuple[Fault, str, str]:
-        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
-        fault = _FAULTS.get(code, "environment" if code.startswith(_ENVIRONMENT) else "other")
-        description = str(error).partition("\n")[0]
-        if code == _INTERNAL and _LOST_WORKER.search(description):
-            fault = "outage"
-        return fault, code, description
-
-    @contextmanager
-    def migration_lock(self, link: Link) -> Iterator[None]:
-        link.connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})")
-        if link.schema and not inspect(link.connection).has_schema(link.schema):
-            link.connection.execute(CreateSchema(link.schema))
-        yield
-
-    def upsert(self, table: Table, *replaced: str) -> Insert:
-        statement = postgresql.insert(table)
-        if values := {name: statement.excluded[name] for name in replaced}:
-            return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
-        return statement.on_conflict_do_nothing()
-
-    def insert(self, link: Link, table: Table, columns: Columns) -> None:
-        statement = _insert(table, link.quoted(table.name), tuple(columns))
-        link.execute(statement, rows=as_json(columns))
-
-    def create_search_table(self, link: Link) -> None:
-        table = link.quoted("chatledger_search")
-        link.connection.exec_driver_sql(
-            f"""CREATE TABLE {table} (
-                owner VARCHAR(255) COLLATE "C", session_id BIGINT, message_id BIGINT,
-                created_at BIGINT NOT NULL, terms TEXT NOT NULL,
-                PRIMARY KEY (owner, session_id, message_id))"""
-        )
-        link.connection.exec_driver_sql(
-            f"CREATE INDEX chatledger_search_terms ON {table} USING gin ({_LEXEMES})"
-        )
-
-    def has_terms(self, link: Link, all_of: Sequence[str], or_else: str) -> ColumnElement[bool]:
-        query = cast(f"({' & '.join(all_of)}) | {or_else}", postgresql.TSQUERY)
-        return owned(search_terms) & sql(_LEXEMES).bool_op("@@")(query)
 
 
 def as_json(columns: Columns) -> str:
@@ -225,9 +227,14 @@ def was_dropped(connection: Connection) -> bool:
 
 
 class Citus(Postgres):
-    appends_in_one_statement = False
+    """It sends an INSERT straight to its shard only if that lists VALUES."""
 
-    def insert(self, link: Link, table: Table, columns: Columns) -> None:
-        untyped = TableClause(table.name, *map(column, columns), schema=link.schema)
+    appends_in_one_statement = False
+    # It reports some losses of a worker as internal errors. For any other, too, it is safe to try
+    # again before the commit, and to promise nothing in it.
+    _faults = _FAULTS | {"XX000": "outage"}
+
+    def insert(self, scope: Scope, table: Table, columns: Columns) -> None:
+        untyped = TableClause(table.name, *map(column, columns), schema=scope.schema)
         rows = [dict(zip(columns, row, strict=True)) for row in to_rows(columns)]
-        link.connection.execute(untyped.insert(), rows)
+        scope.connection.execute(untyped.insert(), rows)

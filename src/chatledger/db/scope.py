@@ -1,19 +1,13 @@
-"""The optional features that a repository was opened with.
+"""What an operation works with: one owner's connection, the settings, and the database's dialect.
 
-One connection on behalf of one owner, which is all that a dialect needs to know.
-
-What each dialect provides.
-
-What an operation works with: a link to the database, its dialect, the settings and the time.
-
-The database's list of the keys that have encrypted it. While that is empty, it is plain.
+It also has the database's list of the keys that have encrypted it, which every write consults.
 """
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, Self
 
@@ -35,6 +29,7 @@ from sqlalchemy import (
     select,
     text,
 )
+from sqlalchemy.dialects import postgresql, sqlite
 
 from chatledger.db.keys import Keyring, Sealer
 from chatledger.db.objects import Objects
@@ -53,7 +48,6 @@ _LIMIT = TypeAdapter(PositiveInt)
 class Settings:
     price: Price | None = None
     keyring: Keyring | None = None
-    lacks_keys: bool = False  # Whether the database listed a key that is not in the keyring.
     moves_media: bool = False
     objects: Objects | None = None  # Where it moves media, if not to the table.
     max_append_messages: int = MAX_APPEND_MESSAGES
@@ -91,7 +85,7 @@ class Settings:
             raise InvalidInputError("price: expected a function from a Message to a Decimal")
 
 
-# Statements name the owner only through this parameter, which `Link.execute` alone fills in.
+# Statements name the owner only through this parameter, which `Scope.execute` alone fills in.
 OWNER = bindparam("of_owner", type_=EXACT_NAME)
 _LISTED = text(
     "SELECT 1 FROM information_schema.tables"
@@ -108,10 +102,16 @@ def in_session(table: Table, session_id: Any) -> ColumnElement[bool]:
 
 
 @dataclass(slots=True)
-class Link:
+class Scope:
     connection: Connection
     owner: str
     schema: str | None
+    dialect: "Dialect"
+    settings: Settings
+    # These must raise nothing. They never run where the transaction is someone else's.
+    after_commit: list[Callable[[], None]] = field(default_factory=list)
+    # What a `Detour` has brought. None where the transaction is someone else's.
+    fetched: dict[Any, Any] | None = None
 
     def execute(self, statement: Executable, **parameters: Any) -> "CursorResult[*tuple[Any, ...]]":
         parameters["of_owner"] = self.owner
@@ -136,6 +136,13 @@ class Link:
         return inspect(self.connection).has_table(name, self.schema)
 
 
+class Detour(Exception):
+    """Ends an attempt, so that the function it carries can wait with no connection or lock held.
+
+    The operation then runs again, with that function's result in `Scope.fetched`.
+    """
+
+
 # "contention" means that the database undid the work. "environment" faults have a description
 # that cannot quote a value; that of any "other" fault may, and is never shown.
 # An "outage" is that of a node behind the server that we talk to, such as a Citus worker.
@@ -144,6 +151,7 @@ Fault = Literal[
     "referenced",
     "contention",
     "outage",
+    "read only",
     "too large",
     "no table",
     "environment",
@@ -152,6 +160,8 @@ Fault = Literal[
 
 
 class Dialect(ABC):
+    """What differs between the databases. Each has a module."""
+
     sync_driver: str
     async_driver: str
     single_writer = False
@@ -170,6 +180,9 @@ class Dialect(ABC):
     def configure(self, engine: Engine) -> None:  # noqa: B027
         """Finish setting up an engine of our own."""
 
+    def create_database(self, engine: Engine) -> None:  # noqa: B027
+        """Make the database that an engine of our own names, if that is ours to do."""
+
     def autocommits(self, connection: Connection) -> bool:
         """Whether each statement on this connection is a transaction of its own."""
         raw: Any = connection.connection.dbapi_connection
@@ -187,45 +200,45 @@ class Dialect(ABC):
     def diagnose(self, error: Any) -> tuple[Fault, str, str]:
         """The kind, code and description of a driver's error."""
 
+    def option_at_fault(self, error: Exception, url: URL) -> str | None:
+        """Which of the URL's options made connecting fail, so that no retry can mend it."""
+        refused_argument = isinstance(error, TypeError | ValueError | NotImplementedError)
+        return "options" if refused_argument else None
+
     @abstractmethod
-    def migration_lock(self, link: Link) -> AbstractContextManager[None]:
+    def migration_lock(self, scope: Scope) -> AbstractContextManager[None]:
         """Keep other upgrades out until this one is committed, and create the schema if missing."""
 
-    @abstractmethod
     def upsert(self, table: Table, *replaced: str) -> Insert:
         """An INSERT that, where a key is taken, sets only the `replaced` columns, or nothing."""
+        statement = sqlite.insert(table) if self.single_writer else postgresql.insert(table)
+        if values := {name: statement.excluded[name] for name in replaced}:
+            return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
+        return statement.on_conflict_do_nothing()
 
-    def insert(self, link: Link, table: Table, columns: Columns) -> None:
+    def insert(self, scope: Scope, table: Table, columns: Columns) -> None:
         """Insert values that are ready for the driver, in the quickest way."""
         names, values = "`, `".join(columns), ", ".join([self.placeholder] * len(columns))
-        statement = f"INSERT INTO {link.quoted(table.name)} (`{names}`) VALUES ({values})"
-        link.connection.exec_driver_sql(statement, to_rows(columns))
+        statement = f"INSERT INTO {scope.quoted(table.name)} (`{names}`) VALUES ({values})"
+        scope.connection.exec_driver_sql(statement, to_rows(columns))
 
-    def largest_row(self, link: Link) -> int | None:
+    def largest_row(self, scope: Scope) -> int | None:
         """How many bytes of escaped values the server takes in one row, where it sets a limit."""
         return None
 
-    def check_size(self, link: Link, columns: Columns) -> None:  # noqa: B027
+    def check_size(self, scope: Scope, columns: Columns) -> None:  # noqa: B027
         """Refuse a row that the server would answer by hanging up."""
 
     @abstractmethod
-    def create_search_table(self, link: Link) -> None:
+    def create_search_table(self, scope: Scope) -> None:
         """Create `search_terms` with a full-text index on its terms."""
 
     @abstractmethod
-    def has_terms(self, link: Link, all_of: Sequence[str], or_else: str) -> ColumnElement[bool]:
-        """The owner's rows of `search_terms` that have these terms, by the full-text index."""
+    def has_terms(self, scope: Scope, any_of: Sequence[Sequence[str]]) -> ColumnElement[bool]:
+        """The owner's rows of `search_terms` that have all the terms of one of these lists."""
 
-    def forget_deleted_terms(self, link: Link) -> None:  # noqa: B027
+    def forget_deleted_terms(self, scope: Scope) -> None:  # noqa: B027
         """Clear what the full-text index still holds of deleted rows, where SQL can read it."""
-
-
-@dataclass(slots=True)
-class Scope(Link):
-    dialect: Dialect
-    settings: Settings
-    # These must raise nothing. They never run where the transaction is someone else's.
-    after_commit: list[Callable[[], None]] = field(default_factory=list)
 
 
 def now_us() -> int:
@@ -240,6 +253,9 @@ def sealer_of(scope: Scope) -> Sealer:
     return Sealer(scope.settings.keyring, scope.owner)
 
 
+# While the list of keys is empty, the database is plain. Beside the ids of those in use, it has:
+PLAIN_INDEX = "plain"  # as long as the search index may hold words that no key has hashed;
+RETIRED = "retired:"  # and, after this, each id that a rotation has replaced.
 _OF_DATABASE = keys.c.owner == literal_column("''")
 # For the statements with which a process without keys starts a write, so that it pays no other.
 IS_PLAIN = ~exists().where(_OF_DATABASE)
@@ -254,7 +270,11 @@ def plain_sql(scope: Scope) -> str:
     )
 
 
-def _listed(scope: Scope) -> set[str]:
+def _in_use(listed: set[str]) -> set[str]:
+    return {name for name in listed - {PLAIN_INDEX} if not name.startswith(RETIRED)}
+
+
+def listed_keys(scope: Scope) -> set[str]:
     """This refuses keys that are strangers here, before they write what no other can read."""
     listed = set(scope.scalars(select(keys.c.key_id).where(_OF_DATABASE)))
     keyring = scope.settings.keyring
@@ -263,27 +283,28 @@ def _listed(scope: Scope) -> set[str]:
     return listed
 
 
-def check_keys(scope: Scope) -> Settings:
-    """The settings, with what the list says at a repository's first call."""
-    listed, keyring = _listed(scope), scope.settings.keyring
-    if keyring and keyring.ids[0] in listed:
-        keyring.registered = True
-    return replace(scope.settings, lacks_keys=not listed <= set(keyring.ids if keyring else ()))
-
-
 def register(scope: Scope, keyring: Keyring) -> None:
     """List the first key, ahead of the first write with it."""
-    if keyring.ids[0] not in _listed(scope):
-        scope.execute(scope.dialect.upsert(keys).values(owner="", key_id=keyring.ids[0]))
+    if keyring.ids[0] not in (listed := listed_keys(scope)):
+        change_keys(scope, add=[keyring.ids[0]] if listed else [keyring.ids[0], PLAIN_INDEX])
 
 
-def refuse_without_keys(scope: Scope) -> None:
-    """Raise unless this process has every key that the database lists."""
-    keyring = scope.settings.keyring
-    if missing := _listed(scope).difference(keyring.ids if keyring else ()):
+def refuse_without_keys(scope: Scope) -> set[str]:
+    """The list, if this process has every key that is in use."""
+    keyring, listed = scope.settings.keyring, listed_keys(scope)
+    if missing := _in_use(listed).difference(keyring.ids if keyring else ()):
         advice = f"`keys` lacks the key {min(missing)}" if keyring else "give `keys`"
         raise EncryptionError(f"this database is encrypted; {advice}")
+    return listed
 
 
 def retire_others(scope: Scope, keyring: Keyring) -> None:
-    scope.execute(keys.delete().where(_OF_DATABASE, keys.c.key_id != keyring.ids[0]))
+    others = sorted(_in_use(listed_keys(scope)) - {keyring.ids[0]})
+    change_keys(scope, add=[RETIRED + name for name in others], drop=[*others, PLAIN_INDEX])
+
+
+def change_keys(scope: Scope, add: Sequence[str] = (), drop: Sequence[str] = ()) -> None:
+    for name in add:
+        scope.execute(scope.dialect.upsert(keys).values(owner="", key_id=name))
+    if drop:
+        scope.execute(keys.delete().where(_OF_DATABASE, keys.c.key_id.in_(drop)))

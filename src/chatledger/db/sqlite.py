@@ -1,30 +1,32 @@
 """SQLite. The driver opens a transaction at the first write, so writers lock before they read."""
 
+import os
 import sqlite3
+import threading
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from sqlalchemy import (
     URL,
     ColumnElement,
     Connection,
     Engine,
-    Insert,
     Integer,
     QueuePool,
-    Table,
     event,
     literal_column,
     text,
 )
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.util import asbool
 
 from chatledger.db.schema import search_terms
-from chatledger.db.scope import OWNER, Dialect, Fault, Link
-from chatledger.errors import InvalidInputError, StorageError
+from chatledger.db.scope import OWNER, Dialect, Fault, Scope
+from chatledger.errors import InvalidInputError, SchemaError, StorageError
 
 BUSY_SECONDS = 30
 LOWEST_VERSION = 3, 36  # It brought databases in memory that several connections can share.
@@ -38,6 +40,19 @@ _FAULTS: dict[str, Fault] = {
     "SQLITE_TOOBIG": "too large",
 }
 _FTS = "chatledger_search_fts"
+# Closing a file drops all of the process's locks on it, so none may be taken while it is created.
+_creating = threading.Lock()
+
+
+def _file(url: URL) -> Path | None:
+    """None for a database that is in memory or temporary."""
+    name = url.database or ""
+    if name.startswith("file:"):
+        from urllib.request import url2pathname  # Slow to import.
+
+        name = url2pathname(urlsplit(name).path)
+    in_memory = url.query.get("vfs") == "memdb" or url.query.get("mode") == "memory"
+    return None if in_memory or name in ("", ":memory:") else Path(name)
 
 
 class _ClosesCursors(sqlite3.Connection):
@@ -69,6 +84,8 @@ class SQLite(Dialect):
             # Unlike ":memory:", this kind of database is shared by all connections that name it.
             name = f"file:/chatledger-{uuid.uuid4().hex}"
             url = url.set(database=name).update_query_dict({"vfs": "memdb", "uri": "true"})
+        elif not asbool(url.query.get("uri")):  # The process may change its folder.
+            url = url.set(database=str(Path(url.database or "").absolute()))
         if "uri" not in url.query and (ignored := sorted(url.query.keys() - _DRIVER_OPTIONS)):
             raise InvalidInputError(
                 f"the URL's {', '.join(ignored)} would be ignored; SQLite's own options need"
@@ -96,11 +113,21 @@ class SQLite(Dialect):
             f"{engine.url.database}?vfs=memdb", uri=True, check_same_thread=False
         )
 
+        @event.listens_for(engine, "do_connect")
+        def refuse_to_create(*_: object) -> None:
+            with _creating:
+                if (file := _file(engine.url)) and not os.path.exists(file):  # noqa: PTH110
+                    raise SchemaError(
+                        f"the database {file} does not exist, so it has no chatledger schema;"
+                        " mend its name, or create it with `chatledger upgrade` or `repo.upgrade()`"
+                    )
+
         @event.listens_for(engine.pool, "connect")
         def set_up(connection: Any, _record: object) -> None:
             cursor = connection.cursor()
             cursor.execute("PRAGMA foreign_keys = ON")
             cursor.execute("PRAGMA synchronous = FULL")
+            cursor.execute("PRAGMA secure_delete = ON")  # Or deleted text stays in free pages.
             if not keeper and engine.url.query.get("mode") != "ro":
                 try:
                     cursor.execute("PRAGMA journal_mode = WAL")
@@ -108,6 +135,15 @@ class SQLite(Dialect):
                     if error.sqlite_errorname != "SQLITE_READONLY":  # Such a file can be read.
                         raise
             cursor.close()
+
+    def create_database(self, engine: Engine) -> None:
+        # SQLite would let everyone read it. It gives its -wal and -shm files this one's mode.
+        if file := _file(engine.url):
+            try:
+                with _creating, suppress(FileExistsError):
+                    file.resolve().touch(0o600, exist_ok=False)
+            except OSError as error:
+                raise StorageError(f"cannot create the database {file}: {error.strerror}") from None
 
     def autocommits(self, connection: Connection) -> bool:
         raw: Any = connection.connection.driver_connection
@@ -136,44 +172,43 @@ class SQLite(Dialect):
         # SQLite's own descriptions name tables and columns, never values; the driver's may.
         return _FAULTS.get(code, "environment" if code else "other"), code, description
 
+    def option_at_fault(self, error: Exception, url: URL) -> str | None:
+        if getattr(error, "sqlite_errorname", "") == "SQLITE_ERROR":  # No such mode or VFS.
+            return "options"
+        return super().option_at_fault(error, url)
+
     @contextmanager
-    def migration_lock(self, link: Link) -> Iterator[None]:
-        self.join(link.connection)
+    def migration_lock(self, scope: Scope) -> Iterator[None]:
+        self.join(scope.connection)
         yield
 
-    def upsert(self, table: Table, *replaced: str) -> Insert:
-        statement = insert(table)
-        if values := {name: statement.excluded[name] for name in replaced}:
-            return statement.on_conflict_do_update(index_elements=table.primary_key, set_=values)
-        return statement.on_conflict_do_nothing()
-
-    def create_search_table(self, link: Link) -> None:
+    def create_search_table(self, scope: Scope) -> None:
         for statement in (
-            f"""CREATE TABLE {link.quoted("chatledger_search")} (
+            f"""CREATE TABLE {scope.quoted("chatledger_search")} (
                 entry INTEGER PRIMARY KEY, owner TEXT NOT NULL, session_id BIGINT NOT NULL,
                 message_id BIGINT NOT NULL, created_at BIGINT NOT NULL, terms TEXT NOT NULL,
                 UNIQUE (owner, session_id, message_id))""",
-            f"""CREATE VIRTUAL TABLE {link.quoted(_FTS)} USING fts5(
+            f"""CREATE VIRTUAL TABLE {scope.quoted(_FTS)} USING fts5(
                 terms, content=chatledger_search, content_rowid=entry,
                 detail=none, columnsize=0, tokenize=ascii)""",
-            f"""CREATE TRIGGER {link.quoted("chatledger_search_added")}
+            f"""CREATE TRIGGER {scope.quoted("chatledger_search_added")}
                 AFTER INSERT ON chatledger_search BEGIN
                 INSERT INTO {_FTS} (rowid, terms) VALUES (new.entry, new.terms); END""",
-            f"""CREATE TRIGGER {link.quoted("chatledger_search_removed")}
+            f"""CREATE TRIGGER {scope.quoted("chatledger_search_removed")}
                 AFTER DELETE ON chatledger_search BEGIN
                 INSERT INTO {_FTS} ({_FTS}, rowid, terms) VALUES ('delete', old.entry, old.terms);
                 END""",
         ):
-            link.connection.exec_driver_sql(statement)
+            scope.connection.exec_driver_sql(statement)
 
-    def has_terms(self, link: Link, all_of: Sequence[str], or_else: str) -> ColumnElement[bool]:
-        entries = text(f"SELECT rowid FROM {link.quoted(_FTS)} WHERE {_FTS} MATCH :terms")
-        entries = entries.bindparams(terms=f"({' '.join(all_of)}) OR {or_else}")
+    def has_terms(self, scope: Scope, any_of: Sequence[Sequence[str]]) -> ColumnElement[bool]:
+        entries = text(f"SELECT rowid FROM {scope.quoted(_FTS)} WHERE {_FTS} MATCH :terms")
+        entries = entries.bindparams(terms=" OR ".join(f"({' '.join(terms)})" for terms in any_of))
         found = literal_column("entry").in_(entries.columns(rowid=Integer))
         # Appending '' keeps the planner from walking all of the owner's entries instead.
         return found & (search_terms.c.owner + "" == OWNER)
 
-    def forget_deleted_terms(self, link: Link) -> None:
-        link.connection.exec_driver_sql(
-            f"INSERT INTO {link.quoted(_FTS)} ({_FTS}) VALUES ('optimize')"
+    def forget_deleted_terms(self, scope: Scope) -> None:
+        scope.connection.exec_driver_sql(
+            f"INSERT INTO {scope.quoted(_FTS)} ({_FTS}) VALUES ('optimize')"
         )

@@ -1,18 +1,8 @@
-"""Whose turn it is to take a connection from a pool.
-
-In SQLAlchemy's pools, whoever has just returned a connection takes it again before a waiter wakes,
-so under steady load some callers wait until they time out. Ours therefore have no limit of their
-own, and callers queue here.
-
-Which engine a call uses, when its turn comes, and where it runs.
-
-Runs operations: connections, transactions and retries.
+"""Runs operations: whose turn it is, on which connection, in what transaction, and how often.
 
 All of it is synchronous code. `AsyncRepository` runs it in a greenlet, as SQLAlchemy's own asyncio
 layer does. An operation may be moved to a thread, so it waits for nothing but its connection and
 `blocking`.
-
-Waiting, and working beside the caller, in code that serves both repositories.
 """
 
 import asyncio
@@ -45,10 +35,10 @@ from sqlalchemy.util.concurrency import await_only, greenlet_spawn, in_greenlet
 
 from chatledger.db import migrating
 from chatledger.db.engines import dialect_named, dialect_of_server, driver_url, own_engine
-from chatledger.db.failures import RetryableError, connect_failure, failure
+from chatledger.db.failures import ReadOnlyError, RetryableError, connect_failure, failure
 from chatledger.db.postgres import was_dropped
-from chatledger.db.schema import deltas, sessions, state
-from chatledger.db.scope import Scope, Settings, check_keys, register
+from chatledger.db.schema import sessions, state
+from chatledger.db.scope import Detour, Scope, Settings, listed_keys, register
 from chatledger.db.threads import (
     BOUND_DRIVERS,
     EnginePerLoop,
@@ -58,20 +48,26 @@ from chatledger.db.threads import (
 )
 from chatledger.errors import InvalidInputError, StorageError, TransientError
 
+P = ParamSpec("P")
+R = TypeVar("R")
+POOL_SIZE = 15
 WAIT_SECONDS = 30
+ATTEMPTS = 8
+RETRY_SECONDS = 10  # No attempt starts later than this after the first.
 queues: WeakKeyDictionary[object, list["Turn"]] = WeakKeyDictionary()
 
 
 class Turn:
     """Admits `size` callers at once, of any repository, thread or event loop, in order of arrival.
 
+    In SQLAlchemy's pools, whoever has just returned a connection takes it again before a waiter
+    wakes, so under steady load some callers time out. Ours have no limit, and callers queue here.
+
     The first `size` in the queue are the admitted ones. Places only move forward, and each change
     to the list is atomic, so no lock is needed. Callers with a `key` have a queue of their own.
     """
 
-    _waiting: Future[None] | None = (
-        None  # Most callers never wait, and a future takes microseconds.
-    )
+    _waiting: Future[None] | None = None  # Most never wait, and a future takes microseconds.
 
     def __init__(self, engine: Engine, size: int, is_async: bool, key: object = None) -> None:
         self._engine, self._size, self._is_async = engine, size, is_async
@@ -109,14 +105,12 @@ class Turn:
             raise TransientError("timed out waiting for a connection from the pool")
 
 
-R = TypeVar("R")
-POOL_SIZE = 15
 # These lend one connection to several callers at once, who would end each other's transactions.
 _SHARING = StaticPool, SingletonThreadPool
 
 
 class Database:
-    """What all views of one repository share."""
+    """What all views of one repository share: which engine a call uses, and where it runs."""
 
     settings = Settings()
     has_search_index = False  # Known once an append has met an indexed session.
@@ -182,13 +176,10 @@ class Database:
                 self.run(engine, engine.dispose)
 
 
-P = ParamSpec("P")
 Operation = Callable[Concatenate[Scope, P], R]
 _Work = Callable[[Scope], R]
 _Mode = Literal["read", "scan", "write", "statement", "ddl"]
 
-ATTEMPTS = 8
-RETRY_SECONDS = 10  # No attempt starts later than this after the first.
 _READS = "read", "scan"
 _MARK = "chatledger_transaction"
 _random = random.SystemRandom()  # The host may have seeded the global generator.
@@ -225,6 +216,8 @@ class Store:
 
     def alter(self, operation: _Work[R]) -> R:
         """Run DDL: no schema check, and no savepoint, which MariaDB's DDL would destroy."""
+        if self.database.is_own and not self.joined:  # Nothing else makes a database.
+            self.database.dialect.create_database(self.database.writer)
         return self._run("ddl", operation)
 
     def each_owner(self, all_owners: bool) -> Iterator["Store"]:
@@ -233,7 +226,7 @@ class Store:
             yield self
             return
         self.refuse_if_owner_view()
-        for owner, _ in groupby(heapq.merge(*map(self._owners_in, (sessions, state, deltas)))):
+        for owner, _ in groupby(heapq.merge(*map(self._owners_in, (sessions, state)))):
             yield replace(self, owner=owner, is_owner_view=True)
 
     def _owners_in(self, table: Table) -> Iterator[str]:
@@ -267,8 +260,12 @@ class Store:
         with self.database.turn(writes=True) as engine, ExitStack() as stack:
             begin = partial(self.database.run, engine, self._begin_marked, engine, stack)
             connection = self._retried(begin)
-            yield replace(self, joined=lambda: connection)
-            self.database.run(engine, self._commit_marked, connection)
+            try:
+                yield replace(self, joined=lambda: connection)
+                self.database.run(engine, self._commit_marked, connection)
+            except ReadOnlyError:
+                self.database.run(engine, connection.invalidate)
+                raise
 
     def _begin_marked(self, engine: Engine, stack: ExitStack) -> Connection:
         connection, dialect = self._connect(engine), self.database.dialect
@@ -298,13 +295,13 @@ class Store:
         raise fault
 
     def _run(self, mode: _Mode, operation: _Work[R]) -> R:
-        database = self.database
+        database, keyring = self.database, self.database.settings.keyring
         if not database.schema_checked and mode != "ddl":
             self._attempt_until_done("read", migrating.check)
             database.dialect = self._attempt_until_done("read", dialect_of_server)
-            database.settings = self._attempt_until_done("read", check_keys)
+            if keyring and keyring.ids[0] in self._attempt_until_done("read", listed_keys):
+                keyring.registered = True
             database.schema_checked = True
-        keyring = database.settings.keyring
         if not keyring or keyring.registered or mode not in ("write", "statement"):
             return self._attempt_until_done(mode, operation)
 
@@ -319,14 +316,26 @@ class Store:
     def _attempt_until_done(self, mode: _Mode, operation: _Work[R]) -> R:
         if self.joined:
             connection = self._step(self.joined)
-            work = partial(self._in_joined, connection, mode, operation)
-            return self.database.run(connection.engine, lambda: self._step(work))
+            joining = partial(self._in_joined, connection, mode, operation)
+            return self.database.run(connection.engine, lambda: self._step(joining))
+        fetched: dict[Any, Any] = {}
 
-        def attempt() -> R:
+        def work(scope: Scope) -> tuple[R, list[Callable[[], None]]]:
+            scope.fetched = fetched
+            return operation(scope), scope.after_commit
+
+        def attempt() -> tuple[R, list[Callable[[], None]]]:
             with self.database.turn(writes=mode not in _READS) as engine:
-                return self.database.run(engine, lambda: self._in_own(engine, mode, operation))
+                return self.database.run(engine, lambda: self._in_own(engine, mode, work))
 
-        return self._retried(attempt)
+        try:
+            result, actions = self._retried(attempt)
+        except Detour as detour:
+            fetched.update(detour.args[0]())
+            result, actions = self._retried(attempt)
+        for action in actions:  # These may wait for an object store, so they hold no connection.
+            action()
+        return result
 
     def _retried(self, work: Callable[[], R]) -> R:
         deadline = time.monotonic() + RETRY_SECONDS
@@ -338,8 +347,7 @@ class Store:
                     raise
             if self.on_retry:
                 self.on_retry()
-            pause = _random.uniform(0, 0.01 * 2**attempt)
-            await_only(asyncio.sleep(pause)) if self.database.is_async else time.sleep(pause)
+            sleep(self, _random.uniform(0, 0.01 * 2**attempt))
         return work()
 
     def _in_own(self, engine: Engine, mode: _Mode, operation: _Work[R]) -> R:
@@ -354,14 +362,14 @@ class Store:
                     committing = True
             elif writes or (mode == "scan" and not dialect.single_writer):
                 dialect.begin(connection)
-            result = operation(scope := self._scope(connection))
+            result = operation(self._scope(connection))
             committing = writes
             connection.commit()  # Reads too: a rollback makes psycopg drop its prepared statements.
-            for action in scope.after_commit:
-                action()
             return result
         except (SQLAlchemyError, OSError) as error:
             fault = failure(dialect, error, committing=committing)
+            if isinstance(fault, ReadOnlyError):  # A host's pool would lend it again.
+                connection.invalidate()
         finally:
             _release(connection)
         raise fault
@@ -396,7 +404,7 @@ class Store:
         try:
             connection = engine.connect()
         except Exception as error:  # asyncpg's errors at this stage share no base class.
-            fault = connect_failure(self.database.dialect, error)
+            fault = connect_failure(self.database.dialect, error, engine.url)
         else:
             if not task or task.cancelling() <= cancellations:
                 return connection

@@ -1,13 +1,7 @@
-"""Running blocking work for an event loop, in threads of our own.
+"""Synchronous code on an event loop: in a greenlet over an async driver, or else in a thread.
 
-The loop's executor would not do: it has a few threads, and callers that wait for a lock could leave
-none for its holder. A hop through any executor also takes twice as long as one through these.
-
-Living with event loops: a driver's connections belong to one, and its tasks get cancelled.
-
-Keeping long computations, which use no connection, from stalling an event loop.
-
-Awaiting synchronous code: it runs in a greenlet, over an async driver.
+The threads are our own. The loop's executor has only a few, and callers that wait for a lock could
+leave none for its holder. A hop through any executor also takes twice as long as one through these.
 """
 
 import asyncio

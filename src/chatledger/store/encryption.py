@@ -1,8 +1,6 @@
-"""Bringing a whole database to the first key.
+"""Bringing a whole database to the first key: writing again whatever is plain or has another.
 
-Writing again, with the first key, whatever is plain or was sealed with another.
-
-Each `reseal_` function does one small transaction's worth. What is left to do is found by each
+Each `_reseal_` function does one small transaction's worth. What is left to do is found by each
 value's header, so no progress has to be stored.
 """
 
@@ -48,9 +46,11 @@ from chatledger.store.sessions import (
     session_ids,
 )
 from chatledger.store.state import OF_OWNER, SEALED_VALUE, decode_value, encode_value
-from chatledger.store.words import index_messages, unindex_messages
+from chatledger.store.words import index_messages, is_hashed_otherwise, unindex_messages
 
 _MOST_PASSES = 5
+_BATCH_SIZE = 50
+_c, _u = messages.c, media_uses.c
 
 
 class EncryptionMethods(BaseRepository):
@@ -74,7 +74,7 @@ class EncryptionMethods(BaseRepository):
             written += found
             owners = store.each_owner(all_owners=True)
             # A fork can carry a reference to old media behind a pass, and its source be purged.
-            if not found and not any(owner.read(has_old_media, keyring) for owner in owners):
+            if not found and not any(owner.read(_has_old_media, keyring) for owner in owners):
                 _finish(store, keyring)
                 return written
         raise EncryptionError(
@@ -96,7 +96,7 @@ def _pass(store: Store, keyring: Keyring, progress: Progress | None) -> int:
 
 def _reseal_owner(store: Store, keyring: Keyring, count_session: Callable[[], None]) -> int:
     written = 0
-    while rows := store.write(reseal_state, keyring, OF_OWNER):
+    while rows := store.write(_reseal_state, keyring, OF_OWNER):
         written += rows
     for session_id in session_ids(store, true()):
         start = 0
@@ -116,10 +116,10 @@ def _reseal_owner(store: Store, keyring: Keyring, count_session: Callable[[], No
 def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[int, int] | None:
     """How many rows were written, and from which position to go on. None if there were none."""
     row = lock_session(scope, session_id, include_deleted=True)
-    positions = reseal_messages(scope, keyring, row, start)
-    rows = len(positions) + reseal_session(scope, keyring, row)
-    rows += reseal_deltas(scope, keyring, session_id)
-    rows += reseal_state(scope, keyring, session_id)
+    positions = _reseal_messages(scope, keyring, row, start)
+    rows = len(positions) + _reseal_session(scope, keyring, row)
+    rows += _reseal_deltas(scope, keyring, session_id)
+    rows += _reseal_state(scope, keyring, session_id)
     return (rows, max(positions, default=start)) if rows else None
 
 
@@ -128,10 +128,6 @@ def _finish(store: Store, keyring: Keyring) -> None:
     if store.read(Scope.has_table, search_terms.name):
         store.write(store.database.dialect.forget_deleted_terms)
     store.write(retire_others, keyring)
-
-
-_c, _u = messages.c, media_uses.c
-_BATCH_SIZE = 50
 
 
 def _lacks_header(column: Any, skipped: int, keyring: Keyring) -> Condition:
@@ -162,15 +158,20 @@ def _is_stale(keyring: Keyring) -> Condition:
     )
 
 
-def has_old_media(scope: Scope, keyring: Keyring) -> bool:
+def _has_old_media(scope: Scope, keyring: Keyring) -> bool:
     """One statement for all of an owner's sessions, so that no fork can slip behind it."""
     query = select(_c.message_id).where(owned(messages), _uses_old_media(keyring))
     return bool(scope.scalars(query.limit(1)))
 
 
-def reseal_messages(scope: Scope, keyring: Keyring, row: SessionRow, start: int) -> list[int]:
+def _reseal_messages(scope: Scope, keyring: Keyring, row: SessionRow, start: int) -> list[int]:
     """A page of a locked session's messages, from `start` on. Returns their positions."""
-    which = of_session(row.session_id), _c.position >= start, _is_stale(keyring)
+    is_stale, entry = _is_stale(keyring), search_terms.c
+    if row.indexed:
+        its_entry = in_session(search_terms, row.session_id), entry.message_id == _c.message_id
+        other = entry.owner == _c.owner, is_hashed_otherwise(scope, keyring.ids[0])
+        is_stale |= exists().where(*its_entry, *other)
+    which = of_session(row.session_id), _c.position >= start, is_stale
     stale = [message for message, _ in next(pages(scope, *which, locked=True), [])]
     for message in stale:
         in_batches = message.status == "streaming" and read_batches(scope, message, locked=True)
@@ -181,7 +182,7 @@ def reseal_messages(scope: Scope, keyring: Keyring, row: SessionRow, start: int)
     return [message.position for message in stale]
 
 
-def reseal_deltas(scope: Scope, keyring: Keyring, session_id: int) -> int:
+def _reseal_deltas(scope: Scope, keyring: Keyring, session_id: int) -> int:
     here, c = in_session(deltas, session_id), deltas.c
     stale = or_(c.body.like("{%"), _lacks_header(c.body, len(SEALED), keyring))
     query = select(c.message_id, c.seq, c.body).where(here, stale).limit(_BATCH_SIZE)
@@ -192,7 +193,7 @@ def reseal_deltas(scope: Scope, keyring: Keyring, session_id: int) -> int:
     return len(rows)
 
 
-def reseal_state(scope: Scope, keyring: Keyring, session_id: int) -> int:
+def _reseal_state(scope: Scope, keyring: Keyring, session_id: int) -> int:
     here, c, header = in_session(state, session_id), state.c, SEALED_VALUE + keyring.header
     stale = func.substr(c.value, 1, len(header)) != literal(header, BYTES)
     query = select(c.name, c.value).where(here, stale).limit(_BATCH_SIZE)
@@ -204,7 +205,7 @@ def reseal_state(scope: Scope, keyring: Keyring, session_id: int) -> int:
     return len(rows)
 
 
-def reseal_session(scope: Scope, keyring: Keyring, row: SessionRow) -> int:
+def _reseal_session(scope: Scope, keyring: Keyring, row: SessionRow) -> int:
     if not (row.title or row.extras) or getattr(row, "header", "") == keyring.header.decode():
         return 0
     put_columns(scope, row, {"title": row.title})

@@ -1,22 +1,19 @@
-"""What counts as a word, a phrase and a match.
-
-The full-text index's entries. Callers hold the session's lock.
-"""
+"""What counts as a word, a phrase and a match, and the full-text index's entries for them."""
 
 import re
 import unicodedata
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from itertools import pairwise
 from operator import add
 
 from chatledger.db.keys import required
 from chatledger.db.schema import search_terms
-from chatledger.db.scope import Scope, in_session
+from chatledger.db.scope import PLAIN_INDEX, RETIRED, Scope, in_session
 from chatledger.models import Message
-from chatledger.store.conditions import among
+from chatledger.store.conditions import Condition, among
 
 # Scripts that put no space between words (Thai, Lao, Myanmar, Khmer, kana, Han) or glue particles
 # to them (Hangul). Each character is a token, so a word in them is a phrase.
@@ -37,7 +34,7 @@ _CHUNK = re.compile(r'["“”]([^"“”]*)["“”]|([^\s"“”]+)')
 # More distinct terms than this would overflow PostgreSQL's tsvector. Such a text is indexed under
 # one term instead, which every search also looks up.
 _MOST_TERMS = 20_000
-Keyed = Callable[[bytes], bytes] | None  # The hash of words, where they are secret.
+_MOST_QUERY_TERMS = 16  # Enough to narrow any search; MariaDB refuses very many.
 _MISSES = 100  # Finds within words, each checked in Python, before a stricter pattern pays.
 _FOLDED_AT_ONCE = 4096
 _SNIPPET_BEFORE, _SNIPPET_LENGTH = 50, 160
@@ -130,14 +127,8 @@ def _unfolded_place(text: str, place: int) -> int:
     return start + bisect_left(range(len(piece)), place, key=lambda end: len(_fold(piece[:end])))
 
 
-def text_terms(owner: str, text: str, keyed: Keyed = None) -> str:
-    """What the index holds for a text."""
-    terms = phrase_terms(owner, [_tokens(_fold(text))], keyed)
-    return " ".join(terms) if len(terms) <= _MOST_TERMS else overflow_term(owner)
-
-
-def phrase_terms(owner: str, phrases: Iterable[Sequence[str]], keyed: Keyed = None) -> list[str]:
-    """Tokens, and pairs of unspaced ones, hashed with their owner.
+def _terms(scope: Scope, phrases: Iterable[Sequence[str]], key_id: str | None) -> list[str]:
+    """Tokens, and pairs of unspaced ones, hashed with their owner, and under a key if one is named.
 
     A hash is no stop word, is never too short or too long, and is not query syntax. The owner in it
     keeps one tenant's common words out of another's searches.
@@ -147,17 +138,61 @@ def phrase_terms(owner: str, phrases: Iterable[Sequence[str]], keyed: Keyed = No
     for tokens in phrases:
         words.update(tokens)
         words.update(a + b for a, b in pairwise(tokens) if len(a) == 1 and unspaced(a))
-    if keyed:
-        return [keyed(word.encode())[:4].hex() for word in words]
-    seed = zlib.crc32(owner.encode())
+    if key_id:
+        digest = required(scope.settings.keyring).digest
+        return [digest(scope.owner, "words", word.encode(), key_id)[:4].hex() for word in words]
+    seed = zlib.crc32(scope.owner.encode())
     return [f"{zlib.crc32(word.encode(), seed):08x}" for word in words]
 
 
-def overflow_term(owner: str) -> str:
-    return phrase_terms(owner, [["(long)"]])[0]
+def _overflow_term(scope: Scope) -> str:
+    return _terms(scope, [["(long)"]], None)[0]
+
+
+def _key_term(key_id: str) -> str:
+    """An entry starts with this for the key that hashed it, which need not be that of its row."""
+    return f"k{key_id}"
+
+
+def terms_of(scope: Scope, message: Message) -> str:
+    """What the index holds for a message.
+
+    A reply in progress is a candidate in every search, so its saves leave the index alone.
+    """
+    if message.status == "streaming":
+        return _overflow_term(scope)
+    key_id = scope.settings.keyring.ids[0] if scope.settings.keyring else None
+    terms = _terms(scope, [_tokens(_fold(message.text))], key_id)
+    if len(terms) > _MOST_TERMS:
+        return _overflow_term(scope)
+    return " ".join([_key_term(key_id), *terms] if key_id and terms else terms)
+
+
+def terms_to_look_up(scope: Scope, phrases: Sequence[Phrase], listed: set[str]) -> list[list[str]]:
+    """The entry of a message with these phrases has all the terms of one of these lists.
+
+    `listed` is the database's list of keys. What a straggler has written under a retired key that
+    we lack is always a candidate, so that reading it raises and it is not silently missed.
+    """
+    ours = scope.settings.keyring.ids if scope.settings.keyring else []
+    unkeyed = [None] if PLAIN_INDEX in listed or not listed else []  # A log could show these.
+    tokens = [phrase.tokens for phrase in phrases]
+    retired = {name.removeprefix(RETIRED) for name in listed if name.startswith(RETIRED)}
+    return [
+        *(_terms(scope, tokens, key_id)[:_MOST_QUERY_TERMS] for key_id in [*ours, *unkeyed]),
+        *([_key_term(key_id)] for key_id in retired.difference(ours)),
+        [_overflow_term(scope)],
+    ]
+
+
+def is_hashed_otherwise(scope: Scope, key_id: str) -> Condition:
+    """The entries whose words are hashed under another key, or under none."""
+    terms = search_terms.c.terms
+    return ~terms.startswith(_key_term(key_id)) & (terms != _overflow_term(scope))
 
 
 def index_messages(scope: Scope, stored: Sequence[Message]) -> None:
+    """The caller holds the session's lock, as for any change to the index."""
     named = "owner", "session_id", "message_id", "created_at"
     entries = [
         {"terms": terms, **{name: getattr(message, name) for name in named}}
@@ -166,20 +201,6 @@ def index_messages(scope: Scope, stored: Sequence[Message]) -> None:
     ]
     if entries:
         scope.connection.execute(search_terms.insert(), entries, execution_options=scope.options)
-
-
-def word_hashes(scope: Scope) -> list[Keyed]:
-    """The hashes that the index may hold an owner's words under. The first is for writing."""
-    keyring = scope.settings.keyring
-    ids = keyring.ids if keyring else []
-    return [*(partial(required(keyring).digest, scope.owner, "words", key_id=i) for i in ids), None]
-
-
-def terms_of(scope: Scope, message: Message) -> str:
-    """A reply in progress is a candidate in every search, so its saves leave the index alone."""
-    if message.status == "streaming":
-        return overflow_term(scope.owner)
-    return text_terms(scope.owner, message.text, word_hashes(scope)[0])
 
 
 def unindex_messages(scope: Scope, session_id: int, message_ids: Sequence[int]) -> None:
