@@ -1,8 +1,12 @@
 """A provider's events go straight into a stored reply."""
 
+from contextlib import suppress
 from decimal import Decimal
 
+import anthropic
+import openai
 import pytest
+from google import genai
 
 from chatledger import FormatError, InvalidInputError, Usage, formats
 from chatledger.formats import ai_sdk
@@ -101,6 +105,17 @@ def test_several_messages_become_one_if_another_was_appended_meanwhile(repo):
     assert (reply.message.total_tokens, len(reply.message.tool_calls)) == (105, 1)
 
 
+def test_several_messages_that_become_one_keep_their_pictures_and_sources(repo):
+    chat(repo)
+    cited = item_message("m2", "Six.")
+    cited["content"][0]["annotations"] = [{"type": "url_citation", "url": "https://a.example"}]
+    picture = {"type": "image_generation_call", "id": "ig_1", "result": "AAAA"}
+    body = SEVERAL | {"output": [item_message("m1", "Wait."), cited, picture]}
+    stored = feed(repo, "openai_responses", events_of("openai_responses", body)[:-1]).message
+    assert (stored.text, stored.parts[1].data) == ("Wait.\nSix.", "AAAA")
+    assert [source.url for source in stored.sources] == ["https://a.example"]
+
+
 def test_an_image_in_a_reply_goes_where_media_goes(connect, url, repo):
     chat(repo)
     image = {"inlineData": {"mimeType": "image/png", "data": "AAAA" * 100_000}}
@@ -181,3 +196,63 @@ def test_a_providers_failure_is_not_taken_for_a_stop(repo, format, is_stopped, r
     assert (reply.message.status, reply.message.finish_reason) == ("interrupted", reason)
     deltas = list(repo.follow_message("chat", reply.message.message_id))
     assert event in list(ai_sdk.encode_stream(deltas))[-2]
+
+
+ERRORS = {
+    "anthropic": {"type": "error", "error": {"type": "overloaded", "message": "Try later"}},
+    "openai_chat": {"error": {"code": 503, "type": "overloaded", "message": "Try later"}},
+    "openai_responses": {"type": "error", "code": "overloaded", "message": "Try later"},
+    "gemini": {"error": {"code": 503, "status": "overloaded", "message": "Try later"}},
+}
+
+
+@pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize("by_sdk", [False, True])
+def test_a_providers_error_is_kept_whether_its_sdk_yields_or_raises_it(repo, name, by_sdk):
+    chat(repo)
+    events = [*events_of(name, response(name, call_ids=()))[:-3], ERRORS[name]]
+    with suppress(anthropic.APIError, openai.APIError, genai.errors.APIError):
+        feed(repo, name, sdk_events(name, events) if by_sdk else events)
+    [stored] = repo.list_messages("chat")
+    assert (stored.status, stored.error) == ("interrupted", "overloaded: Try later")
+    assert stored.text.startswith("High")
+    assert "Try later" not in str(getattr(formats, name).encode(repo.get_context("chat").messages))
+
+
+def test_the_text_of_a_hosts_own_exception_is_not_stored(repo):
+    class APIError(Exception):
+        body = "password"
+
+    chat(repo)
+    with pytest.raises(APIError), repo.stream_message("chat", format="openai_chat"):
+        raise APIError("password")
+    assert "password" not in repo.list_messages("chat")[0].model_dump_json()
+
+
+def test_followers_get_a_thought_in_tags_as_reasoning(repo):
+    chat(repo)
+    with repo.stream_message("chat", format="openai_chat", save_interval=0) as reply:
+        following = repo.follow_message("chat", reply.message.message_id)
+        for piece in ("<th", "ink>Ponder.</thi"):
+            reply.feed(chunk(content=piece))
+        first = next(following)
+        reply.feed(chunk("stop", content="nk>\n\nAt six."))
+    deltas = [(delta.reasoning, delta.text) for delta in (first, *following)]
+    assert deltas == [("Ponder.", ""), ("", "At six.")]
+
+
+@pytest.mark.parametrize("save_interval", [0, 60])
+def test_a_hosts_own_pieces_of_calls_follow_the_same_rules(repo, save_interval):
+    chat(repo)
+    for _ in range(2):
+        with repo.stream_message("chat", save_interval=save_interval) as reply:
+            reply.add_tool_call(name="tide", arguments='{"at":"\ud83d')
+            reply.add_tool_call(arguments='\ude00"}')
+            reply.add_tool_call(name="wind", arguments='{"a"')
+            reply.add_tool_call(arguments='{"a":1}')
+    calls = [call for message in repo.list_messages("chat") for call in message.tool_calls]
+    assert [(c.name, c.arguments) for c in calls] == [
+        ("tide", '{"at":"😀"}'),
+        ("wind", '{"a":1}'),
+    ] * 2
+    assert len({call.id for call in calls}) == 4

@@ -10,8 +10,6 @@ import pytest
 from sqlalchemy import Pool, event
 
 from chatledger import AsyncRepository, ConflictError, InvalidInputError, Message, Usage
-from chatledger.store import streams
-from chatledger.store import streams as saving
 from tests.contract.helpers import chat
 from tests.formats.events import events_of, researched
 
@@ -25,7 +23,7 @@ def joined(deltas):
 
 
 def ownerless(repo, text="So far"):
-    """A reply whose writer keeps its text in the row, as release 0.1.0 does, or has died."""
+    """A reply whose writer keeps its text in the row, or has died."""
     return chat(repo, Message(role="assistant", status="streaming", content=text))[0]
 
 
@@ -58,7 +56,7 @@ def test_a_follower_beside_the_writer_gets_the_text_of_the_finished_reply(repo):
             deltas = pool.submit(list, follow(repo, reply.message))
             for fed in events_of("anthropic", researched()):
                 reply.feed(fed)
-        assert joined(deltas.result()) == ("High tide is at \nsix", "First thought\nSecond thought")
+        assert joined(deltas.result()) == ("High tide is at six", "First thought\nSecond thought")
 
 
 def test_a_pause_does_not_hide_the_text(repo):
@@ -71,8 +69,8 @@ def test_a_pause_does_not_hide_the_text(repo):
             text += next(following).text
 
 
-def test_a_silent_writer_gives_signs_of_life_that_are_no_writes(repo, monkeypatch):
-    monkeypatch.setattr(saving, "SIGN_OF_LIFE_SECONDS", 0.02)
+def test_a_silent_writer_gives_signs_of_life_that_are_no_writes(repo, limit):
+    limit(sign_of_life_seconds=0.02)
     chat(repo)
     with repo.stream_message("chat") as reply:
         version, deadline = repo.get_session("chat").version, time.monotonic() + 10
@@ -120,8 +118,8 @@ def test_a_transaction_cannot_wait_for_a_reply(repo):
         list(follow(tx, message))
 
 
-def test_a_stop_ends_the_block_quietly_and_all_agree_on_the_text(repo, monkeypatch):
-    monkeypatch.setattr(streams, "STOP_SECONDS", 30)
+def test_a_stop_ends_the_block_quietly_and_all_agree_on_the_text(repo, limit):
+    limit(stop_seconds=30)
     chat(repo)
     with ThreadPoolExecutor() as pool:
         with repo.stream_message("chat", save_interval=0.05) as reply:
@@ -141,10 +139,8 @@ def test_a_stop_ends_the_block_quietly_and_all_agree_on_the_text(repo, monkeypat
 
 
 @pytest.mark.parametrize(("save_interval", "text"), [(0, "High "), (60, "High tide")])
-def test_a_stop_that_could_not_wait_loses_nothing_from_before_it(
-    repo, monkeypatch, save_interval, text
-):
-    monkeypatch.setattr(streams, "STOP_SECONDS", 0)
+def test_a_stop_that_could_not_wait_loses_nothing_from_before_it(repo, limit, save_interval, text):
+    limit(stop_seconds=0)
     chat(repo)
     with repo.stream_message("chat", save_interval=save_interval) as reply:
         reply.add_text("High ")
@@ -153,8 +149,8 @@ def test_a_stop_that_could_not_wait_loses_nothing_from_before_it(
     assert (reply.stopped, reply.message.status, reply.message.text) == (True, "interrupted", text)
 
 
-def test_a_stop_ends_a_dead_writers_reply_and_leaves_a_finished_one(repo, monkeypatch):
-    monkeypatch.setattr(streams, "STOP_SECONDS", 0.2)
+def test_a_stop_ends_a_dead_writers_reply_and_leaves_a_finished_one(repo, limit):
+    limit(stop_seconds=0.2)
     dead, finished = chat(repo, Message(role="assistant", status="streaming", content="So"), "q")
     with pytest.raises(ConflictError):
         repo.stop_message("chat", dead.message_id, expected_version=99)
@@ -166,8 +162,8 @@ def test_a_stop_ends_a_dead_writers_reply_and_leaves_a_finished_one(repo, monkey
     ]
 
 
-def test_a_stop_reaches_the_block_from_a_task_group(url, run, monkeypatch):
-    monkeypatch.setattr(streams, "STOP_SECONDS", 0)
+def test_a_stop_reaches_the_block_from_a_task_group(url, run, limit):
+    limit(stop_seconds=0)
 
     async def scenario():
         async with AsyncRepository(url) as root:
@@ -214,4 +210,5 @@ def test_200_followers_get_everything_and_leave_the_connections_to_the_writer(ur
     finally:
         event.remove(Pool, "checkout", taken)
         event.remove(Pool, "checkin", returned)
-    assert (texts, max(most)) == ({whole}, 3)
+    assert texts == {whole}
+    assert max(most) <= 3  # Two followers and the writer.

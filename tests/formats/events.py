@@ -160,7 +160,8 @@ _STREAMS = {
 def client(name, events):
     """The provider's own client, on a transport that answers with these events."""
     lines = [
-        f"event: {event.get('type')}\n" * ("type" in event) + f"data: {json.dumps(event)}\n\n"
+        f"event: {(event or {}).get('type')}\n" * ("type" in (event or ()))
+        + f"data: {json.dumps(event)}\n\n"
         for event in events
     ]
     headers = {"content-type": "text/event-stream"}

@@ -35,7 +35,8 @@ def decoded(name, shape):
 def test_plain_text_needs_no_extras(name):
     *_, asked, said = decoded(name, "plain")
     assert (asked.role, asked.content, asked.parts, asked.extras) == ("user", "Hi", [], {})
-    assert said == ChatMessage(role="assistant", content="Hello")
+    pin = {name: {"keep_id": True}} if name == "openai_responses" else {}  # It has no `type`.
+    assert said == ChatMessage(role="assistant", content="Hello", extras=pin)
 
 
 @pytest.mark.parametrize("name", ["openai_chat", "anthropic"])

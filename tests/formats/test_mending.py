@@ -102,6 +102,9 @@ def test_a_context_changes_nothing_in_a_request_that_was_accepted(store, corpus,
     for payload in recorded(corpus, name):
         context = context_of(store, codec.decode(payload))
         if not context.repairs and "previous_response_id" not in payload:
+            for item in payload["input"] if isinstance(payload.get("input"), list) else ():
+                if item.get("role") == "assistant":  # Only llama.cpp insists on it.
+                    item.setdefault("type", "message")
             assert codec.encode(context.messages, strict=True) == payload
             compared += 1
     assert compared > 20

@@ -187,7 +187,7 @@ def test_other_providers_get_a_running_tools_latest_result(name):
 @lossy
 def test_an_async_call_stays_open_until_its_result_comes(stored):
     repo = stored(user(), gpt(function_call("c", **{"async": True})), user(), reply())
-    waiting = ["user", "function_call", "user", "assistant"]
+    waiting = ["user", "function_call", "user", "message"]
     context = repo.get_context("s")
     assert (kinds(context.messages), context.repairs) == (waiting, [])
     check("anthropic", anthropic.encode([*context.messages, user()]))

@@ -6,7 +6,6 @@ from chatledger.formats import (  # noqa: F401 (They register readers.)
     frameworks,
     gemini,
     openai_chat,
-    openai_facts,
     openai_responses,
 )
 

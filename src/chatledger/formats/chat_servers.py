@@ -1,8 +1,6 @@
-"""The rules of the servers that copy Chat Completions, each with where it was learnt.
+"""The servers that copy Chat Completions: their rules, each with where it was learnt.
 
-The content parts and reasoning details of the Chat Completions API.
-
-Makes a request that OpenAI would take into one that a compatible server takes.
+`reordered` and `fitted` make a request that OpenAI would take into one that such a server takes.
 """
 
 import hashlib
@@ -11,51 +9,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from chatledger.context.blocks import as_object
-from chatledger.context.pairing import dig
 from chatledger.formats.gemini import NO_SIGNATURE
 from chatledger.formats.shared.codec import (
     NO_CONTENT,
     CallRules,
-    Codec,
     Step,
     demote,
     numbered_id,
     opening,
 )
-from chatledger.formats.shared.media import (
-    OPENAI,
-    PDF,
-    data_url,
-    filename,
-    guess_type,
-    image_at,
-    is_document,
-    is_public,
-    is_web_image,
-    openai_file,
-    parse_data_url,
-)
-from chatledger.formats.shared.notes import note, notes, remainder
-from chatledger.formats.shared.wire import (
-    Json,
-    Losses,
-    child,
-    filled,
-    new_message,
-    new_text,
-    string,
-)
-from chatledger.models import (
-    AudioPart,
-    ContentPart,
-    FilePart,
-    ImagePart,
-    ImageUrlPart,
-    ReasoningPart,
-    Role,
-    TextPart,
-    ToolCall,
-)
+from chatledger.formats.shared.wire import Json, Losses, child, new_message, new_text, string
+from chatledger.models import ToolCall
+from chatledger.models.facts import dig
 from chatledger.models.messages import INSTRUCTION_ROLES
 
 ApiName = Literal[
@@ -136,129 +101,6 @@ APIS: dict[str, Api] = {
 }
 
 
-NAME = "openai_chat"
-
-_AUDIO_FORMATS = {
-    "audio/mpeg": "mp3",
-    "audio/mp3": "mp3",
-    "audio/wav": "wav",
-    "audio/x-wav": "wav",
-}
-# The keys for the text and the signature in each type of OpenRouter's `reasoning_details`.
-_DETAIL_KEYS = {
-    "reasoning.summary": ("summary", "signature"),
-    "reasoning.encrypted": ("text", "data"),
-}
-
-
-def decode_detail(detail: Json) -> ReasoningPart:
-    kind = string(detail, "type") or "reasoning.text"
-    text, signature = (string(detail, key) for key in _detail_keys(kind))
-    part = ReasoningPart(text=text, signature=signature, provider=NAME)
-    note(part, NAME, detail=kind)
-    note(part, NAME, **remainder(detail, _write(part)))
-    return part
-
-
-def _detail_keys(kind: str) -> tuple[str, str]:
-    return _DETAIL_KEYS.get(kind, ("text", "signature"))
-
-
-def _read(block: Json) -> ContentPart | None:
-    match block:
-        case {"type": "text", "text": str(text)}:
-            return new_text(text)
-        case {"type": "refusal", "refusal": str(text)}:
-            return TextPart(text=text, extras={NAME: {"refusal": True}})
-        case {"type": "image_url", "image_url": {"url": str(url)} as image}:
-            return image_at(url, string(image, "detail"))
-        case {"type": "image_url", "image_url": str(url)}:
-            return _short(image_at(url, ""))
-        case {"type": "input_audio", "input_audio": {"data": str(data), "format": str(kind)}}:
-            return AudioPart(data=data, mime_type="audio/" + ("mpeg" if kind == "mp3" else kind))
-        case {"type": "file", "file": dict(file)}:
-            return openai_file(file, NAME)
-        case {"type": "document_url", "document_url": str(url)}:
-            return _short(_file_at(url, PDF))
-        case {"type": "video_url", "video_url": {"url": str(url)}}:
-            part = _file_at(url, "video/mp4")
-            note(part, NAME, video=True)
-            return part
-        case {"type": "thinking", "thinking": [{"type": "text", "text": str(text)}]}:
-            return ReasoningPart(text=text, provider=NAME)
-    return None
-
-
-def _short(part: ContentPart) -> ContentPart:
-    """A part whose URL stands alone under its type, as Mistral writes it."""
-    note(part, NAME, short=True)
-    return part
-
-
-def _file_at(url: str, usual_type: str) -> FilePart:
-    mime_type, data = parse_data_url(url)
-    if data:
-        return FilePart(data=data, mime_type=mime_type)
-    return FilePart(url=url, mime_type=guess_type(url) or usual_type)
-
-
-def _write(part: ContentPart) -> Json:
-    noted = notes(part, NAME)
-    match part:
-        case TextPart():
-            kind = "refusal" if noted.get("refusal") else "text"
-            return {"type": kind, kind: part.text}
-        case ImagePart() | ImageUrlPart():
-            url = part.url if isinstance(part, ImageUrlPart) else data_url(part)
-            image = {"url": url} | filled(
-                detail=part.detail in ("auto", "low", "high") and part.detail
-            )
-            return {"type": "image_url", "image_url": url if noted.get("short") else image}
-        case AudioPart():
-            kind = _AUDIO_FORMATS.get(part.mime_type, part.mime_type.removeprefix("audio/"))
-            return {"type": "input_audio", "input_audio": {"data": part.data, "format": kind}}
-        case FilePart() if noted.get("short"):
-            return {"type": "document_url", "document_url": part.url or data_url(part)}
-        case FilePart() if noted.get("video"):
-            return {"type": "video_url", "video_url": {"url": part.url or data_url(part)}}
-        case FilePart() if part.data:
-            file = {"filename": filename(part), "file_data": data_url(part)}
-            return {"type": "file", "file": file}
-        case FilePart():
-            return {"type": "file", "file": {"file_id": part.file_id}}
-    assert isinstance(part, ReasoningPart)
-    if kind := noted.get("detail", ""):
-        text_key, signature_key = _detail_keys(kind)
-        return {"type": kind} | filled(**{text_key: part.text, signature_key: part.signature})
-    return {"type": "thinking", "thinking": [{"type": "text", "text": part.text}]}
-
-
-def _accepts(part: ContentPart, role: Role) -> bool:
-    match part:
-        case TextPart():
-            return bool(part.text)
-        case ReasoningPart():
-            return True
-        case _ if role != "user":
-            return False
-        case ImagePart():
-            return is_web_image(part)
-        case ImageUrlPart():
-            return is_public(part.url)
-        case AudioPart():
-            return bool(part.data) and part.mime_type in _AUDIO_FORMATS
-        case FilePart() if notes(part, NAME).keys() & {"short", "video"}:
-            return True  # It came in a form that only a compatible provider has.
-        case FilePart() if part.data:
-            return part.mime_type == PDF
-        case FilePart():
-            return bool(part.file_id) and part.provider in OPENAI and is_document(part)
-    return False
-
-
-CODEC = Codec(NAME, APIS["openai"].calls, _read, _write, _accepts, takes_reasoning_content=True)
-
-
 _REASONING_KEYS = ("reasoning_content", "reasoning")
 _TEXT_BLOCKS = ("text", "refusal")
 _PLAIN = ("text", "image_url", "input_audio")  # Blocks that are whole under their type's name.
@@ -312,9 +154,12 @@ def fitted(steps: list[Step], wires: list[Json], api: Api, losses: Losses) -> li
     return sent
 
 
+def _blocks(wire: Json) -> list[Json]:
+    return content if isinstance(content := wire.get("content"), list) else []
+
+
 def _fit_blocks(wire: Json, step: Step, losses: Losses) -> None:
-    blocks = wire["content"] if isinstance(wire.get("content"), list) else []
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(blocks := _blocks(wire)):
         if url := dig(block, "file", "file_data"):
             blocks[index] = {"type": "document_url", "document_url": url}
         elif block.get("type") in ("file", "video_url"):
@@ -326,9 +171,8 @@ def _fit_blocks(wire: Json, step: Step, losses: Losses) -> None:
 
 def _move_thinking(wire: Json, step: Step) -> None:
     """Mistral's thinking is a block of the content. Other servers have a key for it."""
-    blocks = wire["content"] if isinstance(wire.get("content"), list) else []
-    others = [block for block in blocks if block.get("type") != "thinking"]
-    if len(others) < len(blocks):
+    others = [block for block in _blocks(wire) if block.get("type") != "thinking"]
+    if len(others) < len(_blocks(wire)):
         wire["content"] = others or None
         wire.setdefault("reasoning_content", step.message.reasoning)
 
@@ -365,6 +209,6 @@ def _drop_unknown_keys(wire: Json, known: frozenset[str]) -> None:
     for call in wire.get("tool_calls") or []:
         for key in call.keys() - {"id", "type", "function"}:
             del call[key]
-    for block in wire["content"] if isinstance(wire.get("content"), list) else []:
+    for block in _blocks(wire):
         for key in block.keys() - {"type", block["type"]} if block.get("type") in _PLAIN else ():
             del block[key]

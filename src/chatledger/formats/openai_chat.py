@@ -1,29 +1,21 @@
-"""Whole requests and responses.
+"""OpenAI's Chat Completions API, and the many that copy it: `messages`.
 
-The chunks of a streamed completion, from OpenAI and from the servers that copy it.
-
-OpenAI's Chat Completions API, and the many that copy it: `messages`.
+Whole requests and responses come first, then their messages and blocks, and then streams. What
+each compatible server refuses is in `chat_servers`.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, get_args
 
-from chatledger.context.pairing import AnyMessage
 from chatledger.errors import FormatError, InvalidInputError
-from chatledger.formats.chat_servers import (
-    APIS,
-    CODEC,
-    NAME,
-    ApiName,
-    decode_detail,
-    fitted,
-    reordered,
-)
-from chatledger.formats.shared.assembling import Assembler, grow, position
-from chatledger.formats.shared.codec import Step, report_size
+from chatledger.formats.chat_servers import APIS, ApiName, fitted, reordered
+from chatledger.formats.shared import media
+from chatledger.formats.shared.assembling import Assembler, Call, Calls, grow, position, settled
+from chatledger.formats.shared.codec import Codec, Step, report_size
 from chatledger.formats.shared.notes import note, notes, remainder, restore, unpin
-from chatledger.formats.shared.outcome import concluded
+from chatledger.formats.shared.outcome import annotated_sources, concluded, error_text
+from chatledger.formats.shared.think_tags import as_tagged, tagged, untagged
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
@@ -33,16 +25,46 @@ from chatledger.formats.shared.wire import (
     legal_name,
     new_call,
     new_message,
+    new_text,
     objects,
     pick,
+    plain,
     set_fields,
     string,
     to_json,
     without,
 )
-from chatledger.models import ChatMessage, ReasoningPart, Role, ToolCall
+from chatledger.models import (
+    AudioPart,
+    ChatMessage,
+    ContentPart,
+    FilePart,
+    ImagePart,
+    ImageUrlPart,
+    ReasoningPart,
+    Role,
+    Source,
+    TextPart,
+    ToolCall,
+)
+from chatledger.models.encoded import PDF, parse_data_url
+from chatledger.models.facts import dig, removes, tells
+from chatledger.models.messages import AnyMessage, keep_error, keep_sources
+
+NAME = "openai_chat"
 
 _ROLES = (*get_args(Role), "function")
+_AUDIO_FORMATS = {
+    "audio/mpeg": "mp3",
+    "audio/mp3": "mp3",
+    "audio/wav": "wav",
+    "audio/x-wav": "wav",
+}
+# The keys for the text and the signature in each type of OpenRouter's `reasoning_details`.
+_DETAIL_KEYS = {
+    "reasoning.summary": ("summary", "signature"),
+    "reasoning.encrypted": ("text", "data"),
+}
 
 
 def decode(payload: object) -> list[ChatMessage]:
@@ -54,15 +76,20 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The first choice of a `ChatCompletion`, or of its JSON, with the model and the usage."""
-    body = pick(response, "choices", "model", "usage")
+    body = pick(response, "choices", "model", "usage", "citations", "search_results")
     choices = objects(body.get("choices"), "choices")
     if not choices or not isinstance(wire := choices[0].get("message"), dict):
         raise FormatError("choices[0].message should be an object")
+    [reply] = CODEC.folded([_decode_message(_replayable(wire), "choices[0].message")])
+    cited = _annotated(reply, wire.get("annotations"))
+    keep_sources(reply, _listed_sources(body, {source.url for source in cited}) + cited)
+    if error := choices[0].get("error"):
+        keep_error(reply, error_text(error))
     usage, ending = child(body, "usage"), choices[0].get("finish_reason")
     prompt = count(usage, "prompt_tokens")
     details = child(usage, "prompt_tokens_details")
     return concluded(
-        CODEC.folded([_decode_message(_replayable(wire), "choices[0].message")]),
+        [reply],
         string(body, "model"),
         "refusal" if ending == "stop" and wire.get("refusal") else ending,
         usage,
@@ -71,7 +98,9 @@ def decode_response(response: object) -> list[ChatMessage]:
         completion_tokens=max(
             count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt
         ),
-        cached_tokens=count(details, "cached_tokens") or count(usage, "prompt_cache_hit_tokens"),
+        cached_tokens=count(details, "cached_tokens")
+        or count(usage, "prompt_cache_hit_tokens")  # DeepSeek's name.
+        or count(usage, "cached_tokens"),  # Kimi's.
         # LiteLLM passes on Anthropic's own name for it.
         cache_write_tokens=count(details, "cache_write_tokens")
         or count(usage, "cache_creation_input_tokens"),
@@ -135,6 +164,22 @@ def _replayable(wire: Json) -> Json:
     return kept | {"role": "assistant", "content": content} | filled(tool_calls=calls)
 
 
+def _annotated(message: AnyMessage, annotations: object) -> list[Source]:
+    hidden = sum(len(as_tagged(part, NAME)) for part in message.parts)
+    return list(annotated_sources(annotations, 0, len(message.text), hidden))
+
+
+def _listed_sources(body: Json, known: set[str]) -> list[Source]:
+    """Perplexity and xAI list them beside the choices. A `[1]` in the text means the first."""
+    urls, results = (
+        listed if isinstance(listed := body.get(key), list) else []
+        for key in ("citations", "search_results")
+    )
+    titles = {string(r, "url"): string(r, "title") for r in results if isinstance(r, dict)}
+    ordered = dict.fromkeys(url for url in (*urls, *titles) if url and isinstance(url, str))
+    return [Source(url=url, title=titles.get(url, "")) for url in ordered if url not in known]
+
+
 def _decode_message(wire: Json, place: str) -> ChatMessage:
     role = wire.get("role")
     if role not in _ROLES:
@@ -151,6 +196,7 @@ def _decode_message(wire: Json, place: str) -> ChatMessage:
         note(message, NAME, legacy=role == "function", named=bool(message.name))
     elif message.role == "assistant":
         message.tool_calls.extend(_decode_calls(wire, place))
+        set_fields(message, parts=[*untagged(message.parts, NAME), *_decode_pictures(wire)])
         _decode_reasoning(message, wire)
     step = Step(0, message, message.role, message.tool_calls, parts=message.parts)
     note(message, NAME, **remainder(wire, _write_message(step)))
@@ -176,10 +222,21 @@ def _decode_call(wire: Json) -> ToolCall:
     return call
 
 
+def _decode_pictures(wire: Json) -> list[ContentPart]:
+    """OpenRouter and LiteLLM return what a model drew beside the content."""
+    images = wire.get("images")
+    if not isinstance(images, list) or any(dig(i, "type") != "image_url" for i in images):
+        return []
+    pictures = [CODEC.decode_block(image) for image in images]
+    for picture in pictures:
+        note(picture, NAME, drawn=True)
+    return pictures
+
+
 def _decode_reasoning(message: ChatMessage, wire: Json) -> None:
     details = wire.get("reasoning_details")
     if isinstance(details, list) and all(isinstance(detail, dict) for detail in details):
-        message.parts[:0] = map(decode_detail, details)
+        message.parts[:0] = map(_decode_detail, details)
     key = next((key for key in ("reasoning_content", "reasoning") if string(wire, key)), "")
     if not key:
         return
@@ -194,8 +251,12 @@ def _write_message(step: Step) -> Json:
     message, noted = step.message, notes(step.message, NAME)
     blocks: list[Json] = []
     details: list[Json] = []
-    for part in step.parts:
-        (details if "detail" in notes(part, NAME) else blocks).append(CODEC.encode_block(part))
+    images: list[Json] = []
+    for part in tagged(step.parts, NAME):
+        about = notes(part, NAME)
+        is_drawn = "drawn" in about and step.role == "assistant"
+        holder = images if is_drawn else details if "detail" in about else blocks
+        holder.append(CODEC.encode_block(part))
     content = CODEC.spell(blocks, message) if blocks or not step.calls else None
     wire: Json = {"role": step.role, "content": content}
     if message.name and (step.role != "tool" or noted.get("named")):
@@ -213,15 +274,150 @@ def _write_message(step: Step) -> Json:
     reasoning = message.reasoning if "reasoning_key" in noted else message.reasoning_content
     if reasoning and step.role == "assistant":
         wire[noted.get("reasoning_key", "reasoning_content")] = reasoning
-    if details:
-        wire["reasoning_details"] = details
-    return wire
+    return wire | filled(reasoning_details=details, images=images)
 
 
 def _write_call(call: ToolCall) -> Json:
     custom = notes(call, NAME).get("custom")
     kind, key = ("custom", "input") if custom else ("function", "arguments")
     return {"id": call.id, "type": kind, kind: {"name": legal_name(call.name), key: call.arguments}}
+
+
+def _decode_detail(detail: Json) -> ReasoningPart:
+    kind = string(detail, "type") or "reasoning.text"
+    text, signature = (string(detail, key) for key in _detail_keys(kind))
+    part = ReasoningPart(text=text, signature=signature, provider=NAME)
+    note(part, NAME, detail=kind)
+    note(part, NAME, **remainder(detail, _write(part)))
+    return part
+
+
+def _detail_keys(kind: str) -> tuple[str, str]:
+    return _DETAIL_KEYS.get(kind, ("text", "signature"))
+
+
+def _read(block: Json) -> ContentPart | None:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return new_text(text)
+        case {"type": "refusal", "refusal": str(text)}:
+            return TextPart(text=text, extras={NAME: {"refusal": True}})
+        case {"type": "image_url", "image_url": {"url": str(url)} as image}:
+            return media.image_at(url, string(image, "detail"))
+        case {"type": "image_url", "image_url": str(url)}:
+            return _short(media.image_at(url, ""))
+        case {"type": "input_audio", "input_audio": {"data": str(data), "format": str(kind)}}:
+            return AudioPart(data=data, mime_type="audio/" + ("mpeg" if kind == "mp3" else kind))
+        case {"type": "file", "file": dict(file)}:
+            return media.openai_file(file, NAME)
+        case {"type": "document_url", "document_url": str(url)}:
+            return _short(_file_at(url, PDF))
+        case {"type": "video_url", "video_url": {"url": str(url)}}:
+            part = _file_at(url, "video/mp4")
+            note(part, NAME, video=True)
+            return part
+        case {"type": "thinking", "thinking": [{"type": "text", "text": str(text)}]}:
+            return ReasoningPart(text=text, provider=NAME)
+    return None
+
+
+def _short(part: ContentPart) -> ContentPart:
+    """A part whose URL stands alone under its type, as Mistral writes it."""
+    note(part, NAME, short=True)
+    return part
+
+
+def _file_at(url: str, usual_type: str) -> FilePart:
+    mime_type, data = parse_data_url(url)
+    if data:
+        return FilePart(data=data, mime_type=mime_type)
+    return FilePart(url=url, mime_type=media.guess_type(url) or usual_type)
+
+
+def _write(part: ContentPart) -> Json:
+    noted = notes(part, NAME)
+    match part:
+        case TextPart():
+            kind = "refusal" if noted.get("refusal") else "text"
+            return {"type": kind, kind: part.text}
+        case ImagePart() | ImageUrlPart():
+            url = part.url if isinstance(part, ImageUrlPart) else media.data_url(part)
+            image = {"url": url} | filled(
+                detail=part.detail in ("auto", "low", "high") and part.detail
+            )
+            return {"type": "image_url", "image_url": url if noted.get("short") else image}
+        case AudioPart():
+            kind = _AUDIO_FORMATS.get(part.mime_type, part.mime_type.removeprefix("audio/"))
+            return {"type": "input_audio", "input_audio": {"data": part.data, "format": kind}}
+        case FilePart() if noted.get("short"):
+            return {"type": "document_url", "document_url": part.url or media.data_url(part)}
+        case FilePart() if noted.get("video"):
+            return {"type": "video_url", "video_url": {"url": part.url or media.data_url(part)}}
+        case FilePart() if part.data:
+            file = {"filename": media.filename(part), "file_data": media.data_url(part)}
+            return {"type": "file", "file": file}
+        case FilePart():
+            return {"type": "file", "file": {"file_id": part.file_id}}
+    assert isinstance(part, ReasoningPart)
+    if kind := noted.get("detail", ""):
+        text_key, signature_key = _detail_keys(kind)
+        return {"type": kind} | filled(**{text_key: part.text, signature_key: part.signature})
+    return {"type": "thinking", "thinking": [{"type": "text", "text": part.text}]}
+
+
+def _accepts(part: ContentPart, role: Role) -> bool:
+    match part:
+        case TextPart():
+            return bool(part.text)
+        case ReasoningPart():
+            return True
+        case _ if role != "user":
+            return role == "assistant" and "drawn" in notes(part, NAME)
+        case ImagePart():
+            return media.is_web_image(part)
+        case ImageUrlPart():
+            return media.is_public(part.url)
+        case AudioPart():
+            return bool(part.data) and part.mime_type in _AUDIO_FORMATS
+        case FilePart() if notes(part, NAME).keys() & {"short", "video"}:
+            return True  # It came in a form that only a compatible provider has.
+        case FilePart() if part.data:
+            return part.mime_type == PDF
+        case FilePart():
+            return bool(part.file_id) and part.provider in media.OPENAI and media.is_document(part)
+    return False
+
+
+CODEC = Codec(NAME, APIS["openai"].calls, _read, _write, _accepts, takes_reasoning_content=True)
+
+
+@tells("takes_free_text")
+def _is_custom(call: ToolCall) -> object:
+    return dig(call.extras, NAME, "custom")
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    """Those of a reply that came in a request, as a host had stored it."""
+    annotations = dig(message.extras, NAME, "keys", "annotations")
+    return _annotated(message, annotations) if annotations else []
+
+
+@tells("drawn_images")
+def _drawn_images(message: AnyMessage | ContentPart) -> list[str]:
+    """Releases up to 0.2.0 stored them in the remainder."""
+    images = dig(message.extras, NAME, "keys", "images")
+    if not isinstance(images, list):
+        return []
+    return [url for image in images if isinstance(url := dig(image, "image_url", "url"), str)]
+
+
+@removes("media")
+def _without_drawn_images(message: AnyMessage | ContentPart) -> AnyMessage | ContentPart:
+    if not _drawn_images(message):
+        return message
+    noted = message.extras[NAME] | {"keys": without(message.extras[NAME]["keys"], "images")}
+    return message.model_copy(update={"extras": message.extras | {NAME: noted}})
 
 
 # Strings that come in pieces. Servers repeat others, such as a role or an id, in every chunk.
@@ -250,8 +446,8 @@ class ChunkAssembler(Assembler):
         self._blocks: list[Json] = []
         self._has_block_list = False
         self._details: list[Json] = []
-        self._calls: list[Json] = []
-        self._call_at: dict[int, Json] = {}
+        self._thinking: list[Json] = []
+        self._calls = Calls()
 
     def _take(self, event: Json) -> None:
         if string(event, "type").startswith(_REPEATS):
@@ -262,7 +458,8 @@ class ChunkAssembler(Assembler):
         choices = objects(chunk.get("choices") or [], "choices")
         usage = child(chunk, "usage") or child(child(chunk, "x_groq"), "usage")
         self._completion |= filled(**without(chunk, "choices") | {"usage": usage})
-        self.failed |= bool(chunk.get("error"))
+        if chunk.get("error"):
+            self._fail(chunk)
         # Some servers give no finish reason, and close with the usage alone.
         self.ended |= bool(usage and self._choice and not choices)
         for choice in choices:
@@ -272,10 +469,11 @@ class ChunkAssembler(Assembler):
     def _take_choice(self, choice: Json) -> None:
         self._choice |= filled(**without(choice, "delta", "logprobs")) | {"index": 0}
         self.ended |= bool(choice.get("finish_reason"))
-        self.failed |= choice.get("finish_reason") == "error" or bool(choice.get("error"))
+        if choice.get("finish_reason") == "error" or choice.get("error"):
+            self._fail(choice.get("error"))
         if usage := child(choice, "usage"):  # Where Kimi puts it.
             self._completion["usage"] = usage
-        delta = child(choice, "delta")
+        delta = self._less_thinking(child(choice, "delta"))
         _merge(self._message, without(delta, "content", "tool_calls", "reasoning_details"))
         self._add_reasoning(delta)
         self._add_content(delta.get("content"))
@@ -283,6 +481,27 @@ class ChunkAssembler(Assembler):
             self._tell("text", 1, words)
         for call in objects(delta.get("tool_calls") or [], "delta.tool_calls"):
             self._add_call(call)
+
+    def _less_thinking(self, delta: Json) -> Json:
+        """Gather LiteLLM's `thinking_blocks`, and return the rest of the delta."""
+        pieces = objects(delta.get("thinking_blocks") or [], "delta.thinking_blocks")
+        if not pieces:
+            return delta
+        new_words = ""
+        for piece in pieces:
+            if not self._thinking or _is_sealed(self._thinking[-1]) or piece.get("data"):
+                self._thinking.append({})
+            block, words = self._thinking[-1], string(piece, "thinking")
+            # The piece with the signature may repeat all the words.
+            if piece.get("signature") and words == settled(block.get("thinking")):
+                words = ""
+            block |= without(piece, "thinking")
+            if "thinking" in piece or not piece.get("data"):
+                grow(block, "thinking", words)
+            new_words += words
+        copies = without(child(delta, "provider_specific_fields"), "thinking_blocks")
+        rest = without(delta, "thinking_blocks", "provider_specific_fields")
+        return filled(reasoning_content=new_words, provider_specific_fields=copies) | rest
 
     def _add_reasoning(self, delta: Json) -> None:
         for detail in objects(delta.get("reasoning_details") or [], "delta.reasoning_details"):
@@ -317,27 +536,47 @@ class ChunkAssembler(Assembler):
             self._blocks.append(text if kind == "text" else {"type": kind, "thinking": [text]})
         block = self._blocks[-1]
         grow(block if kind == "text" else block["thinking"][0], "text", words)
-        self._tell("text" if kind == "text" else "reasoning", len(self._blocks), words)
+        if kind == "text":
+            self._tell_tagged(len(self._blocks), words)
+        else:
+            self._tell("reasoning", len(self._blocks), words)
 
     def _add_call(self, delta: Json) -> None:
-        index = position(delta, "index")
-        call = self._call_at.get(index)
-        # Some servers give parallel calls one index, or none. Then a name starts the next call.
-        is_same = delta["id"] == (call or {}).get("id") if delta.get("id") else "index" in delta
-        if call is None or (child(delta, "function").get("name") and not is_same):
-            call = self._call_at[index] = {"index": index}
-            self._calls.append(call)
-        _merge(call, without(delta, "index"))
+        function = child(delta, "function")
+        arguments = function.get("arguments")
+        piece = (
+            (arguments or "") if isinstance(arguments, str | None) else to_json(plain(arguments))
+        )
+        index = None if delta.get("index") is None else position(delta, "index")
+        call = self._calls.add(index, string(delta, "id"), string(function, "name"), piece)
+        rest = filled(function=without(function, "name", "arguments"))
+        _merge(call.rest, without(delta, "index", "id", "function") | rest)
 
     def _content(self) -> list[Json]:
         as_text = self._blocks[0]["text"] if self._blocks and not self._has_block_list else None
-        calls = sorted(self._calls, key=lambda call: call["index"])
-        gathered = filled(tool_calls=calls, reasoning_details=self._details)
+        gathered = filled(
+            tool_calls=list(map(self._whole_call, self._calls.in_order())),
+            reasoning_details=self._details,
+            # Claude refuses a block without its signature. `reasoning_content` has its words.
+            thinking_blocks=list(filter(_is_sealed, self._thinking)),
+        )
         return [self._message | {"content": as_text or self._blocks} | gathered]
+
+    def _whole_call(self, call: Call) -> Json:
+        wire = {"id": call.id, "type": "function"} | call.rest
+        if wire["type"] == "custom":
+            return wire
+        is_finished = self.complete and self._choice.get("finish_reason") != "length"
+        function = {"name": call.name, "arguments": call.arguments(is_finished)}
+        return wire | {"function": function | child(wire, "function")}
 
     def _decode(self, content: list[Json]) -> list[ChatMessage]:
         choice = self._choice | {"message": content[0] if content else {}}
         return decode_response(self._completion | {"choices": [choice]})
+
+
+def _is_sealed(thinking: Json) -> bool:
+    return bool(thinking.get("signature") or thinking.get("data"))
 
 
 def _continues(detail: Json, piece: Json) -> bool:

@@ -1,18 +1,14 @@
-"""Whole requests and responses.
+"""OpenAI's Responses API: `instructions` and `input`.
 
-The events of a streamed response.
-
-OpenAI's Responses API: `instructions` and `input`.
-
-The items of one response, from its reasoning to its calls, make one assistant message.
+The items of one response, from its reasoning to its calls, make one assistant message. Whole
+requests and responses come first, and then streams. Single items are in `responses_items`.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import groupby, starmap
 from typing import Any
 
-from chatledger.context.pairing import AnyMessage, dig
-from chatledger.context.tokens import is_summary
 from chatledger.errors import FormatError
 from chatledger.formats.responses_items import (
     CODEC,
@@ -20,17 +16,41 @@ from chatledger.formats.responses_items import (
     References,
     as_function_call,
     decode_call,
+    decode_picture,
     decode_result,
     encode_call,
     encode_result,
     is_call,
     is_result,
+    picture_item,
     usual_items,
 )
-from chatledger.formats.shared.assembling import Assembler, grow, position, settled
+from chatledger.formats.shared.assembling import (
+    Assembler,
+    Growing,
+    grow,
+    joined_arguments,
+    position,
+    settled,
+)
 from chatledger.formats.shared.codec import Step, report_size
-from chatledger.formats.shared.notes import Piece, interleave, note, notes, remainder, restore
-from chatledger.formats.shared.outcome import concluded, responses_ending
+from chatledger.formats.shared.notes import (
+    Piece,
+    interleave,
+    is_sound,
+    note,
+    notes,
+    remainder,
+    restore,
+    unfold,
+)
+from chatledger.formats.shared.outcome import (
+    annotated_sources,
+    concluded,
+    error_text,
+    responses_ending,
+)
+from chatledger.formats.shared.think_tags import as_tagged, tagged, untagged
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
@@ -49,9 +69,12 @@ from chatledger.models import (
     OpaquePart,
     ReasoningPart,
     Role,
+    Source,
     TextPart,
     ToolCall,
 )
+from chatledger.models.facts import dig, tells
+from chatledger.models.messages import AnyMessage, keep_error
 
 _INPUT_ROLES = ("system", "developer", "user")
 _RESPONSE_ONLY = ("created_by", "parsed", "parsed_arguments", "logprobs")
@@ -77,9 +100,11 @@ def decode(payload: object) -> list[ChatMessage]:
     for trigger in _early_triggers([(m.parts, m.tool_calls) for m in messages]):
         note(trigger, NAME, verbatim=True)
     # This may be one batch of many: another may answer a call, or repeat an item's id.
-    has_ids = not isinstance(text, str) and any("id" in item for item in body["input"])
+    # A reply without a `type` goes back without one.
+    items = [] if isinstance(text, str) else body["input"]
+    is_kept = any("id" in i or (i.get("role") == "assistant" and "type" not in i) for i in items)
     for message in messages:
-        note(message, NAME, keep_id=has_ids and message.role == "assistant")
+        note(message, NAME, keep_id=is_kept and message.role == "assistant")
         for call in message.tool_calls:
             note(call, NAME, keep_id=True)
     return CODEC.exactly(messages, body, _mended)
@@ -87,15 +112,16 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The messages in a `Response`, or in its JSON, with the model and the usage."""
-    body = pick(response, "output", "model", "usage", "store", "status", "incomplete_details")
+    keys = "output", "model", "usage", "store", "status", "incomplete_details", "error"
+    body = pick(response, *keys)
     items = [_replayable(item) for item in objects(body.get("output"), "output")]
     messages = _decode_items(items, "output")
     if body.get("store") is False:
         for part in (part for message in messages for part in message.parts):
-            if part.type == "reasoning" and not notes(part, NAME).get("in_content"):
+            if part.type == "reasoning" and not notes(part, NAME).keys() & {"in_content", "think"}:
                 note(part, NAME, unstored=not part.signature)
     usage = child(body, "usage")
-    return concluded(
+    messages = concluded(
         CODEC.folded(messages),
         string(body, "model"),
         "refusal" if any(map(_refuses, items)) else responses_ending(body),
@@ -106,6 +132,9 @@ def decode_response(response: object) -> list[ChatMessage]:
         cache_write_tokens=count(child(usage, "input_tokens_details"), "cache_write_tokens"),
         reasoning_tokens=count(child(usage, "output_tokens_details"), "reasoning_tokens"),
     )
+    if body.get("error"):
+        keep_error(messages[-1], error_text(body))
+    return messages
 
 
 def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:
@@ -116,6 +145,21 @@ def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str,
     report_size("openai", payload, losses)
     losses.warn()
     return payload
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    if not is_sound(notes(message, NAME)):
+        return []
+    sources: list[Source] = []
+    start = hidden = 0
+    for part in unfold(message, NAME):
+        hidden += len(as_tagged(part, NAME))
+        if part.type == "text":
+            annotations = dig(part.extras, NAME, "keys", "annotations")
+            sources += annotated_sources(annotations, start, start + len(part.text), hidden)
+            start, hidden = start + len(part.text) + len("\n"), 0
+    return sources
 
 
 def _mended(messages: list[AnyMessage], losses: Losses) -> Json:
@@ -195,7 +239,7 @@ def _decode_replies(items: Iterable[tuple[Json, str]]) -> list[ChatMessage]:
             elif item.get("id"):
                 note(piece, NAME, reasoning_id=reasoning_id)
             replies[-1].append(piece)
-    return [CODEC.message("assistant", pieces) for pieces in replies if pieces]
+    return [CODEC.message("assistant", untagged(pieces, NAME)) for pieces in replies if pieces]
 
 
 def _decode_input(item: Json, place: str) -> ChatMessage:
@@ -218,6 +262,8 @@ def _decode_input(item: Json, place: str) -> ChatMessage:
 def _decode_output(item: Json, place: str) -> list[Piece]:
     if is_call(item):
         return [decode_call(item)]
+    if picture := decode_picture(item):
+        return [picture]
     if item.get("type") == "reasoning":
         return [CODEC.decode_block(item)]
     if _is_message(item) and item["role"] != "assistant":
@@ -274,6 +320,7 @@ def _encode_input(step: Step) -> list[Json]:
 
 def _encode_reply(step: Step, recast: set[int], taken: set[str], losses: Losses) -> list[Json]:
     """The API refuses an item's id twice, so a reply that repeats one is sent without any."""
+    step.parts = tagged(step.parts, NAME)
     items = _encode_output(step, recast, losses)
     ids = [string(item, "id") for item in items if item.get("id")]
     repeats = len(set(ids) - taken) < len(ids)
@@ -307,18 +354,23 @@ def _encode_output(
         elif isinstance(piece, TextPart) and (parted or "block" not in noted):
             envelope = child(noted, "item")
             envelope = without(envelope, "id", "status") if parted else envelope
-            items.append(restore({"role": "assistant", "content": piece.text}, {"keys": envelope}))
-        elif parted and not is_summary(piece):
+            items.append(_output_message(piece.text, envelope, step))
+        elif parted and not piece.is_summary:
             losses.add(step.index, "a built-in tool's item without its reasoning")
         elif "block" in noted:
             open_content = [CODEC.encode_block(piece)]
-            written = {"role": "assistant", "content": open_content}
-            items.append(restore(written, {"keys": noted.get("item")}))
+            items.append(_output_message(open_content, child(noted, "item"), step))
         else:
-            items.append(CODEC.encode_block(piece))
+            items.append(picture_item(piece) or CODEC.encode_block(piece))
             if isinstance(piece, ReasoningPart):
                 reasoning_ids.add(string(items[-1], "id"))
     return items
+
+
+def _output_message(content: str | list[Json], envelope: Json, step: Step) -> Json:
+    """OpenAI needs no `type` here, but llama.cpp refuses the whole request without it."""
+    item = restore({"role": "assistant", "content": content}, {"keys": envelope})
+    return item if step.pinned else item | {"type": "message"}
 
 
 # For each kind of delta to a part of an item: the list that the part is in, its key for the words,
@@ -345,57 +397,94 @@ def decode_stream(events: Iterable[object], *, partial: bool = False) -> list[Ch
     return EventAssembler().read(events, partial)
 
 
+@dataclass
+class _Item:
+    """An output item so far. Until it `is_done`, its `parts` are gathered from deltas."""
+
+    index: int
+    wire: Json
+    is_done: bool = False
+    parts: dict[tuple[str, int], Json] = field(default_factory=dict)
+
+
 class EventAssembler(Assembler):
     """An item is replaced by its finished form, and all of them by the final response's."""
 
     def __init__(self) -> None:
         super().__init__()
         self._response: Json = {}
-        self._items: dict[int, Json] = {}
-        self._parts: dict[int, dict[tuple[str, int], Json]] = {}  # Of unfinished items.
+        self._items: list[_Item] = []
+        self._latest: dict[tuple[int, str], _Item] = {}  # By index and id, and by index alone.
 
     def _take(self, event: Json) -> None:
-        index = position(event, "output_index")
         match string(event, "type").split("."):
             case ["response", stage] if child(event, "response"):
                 self._response = event["response"]
                 # "incomplete" is a reply that met a limit, as a response that is sent whole may.
                 self.ended |= stage in ("completed", "incomplete")
-                self.failed |= stage == "failed"
+                if stage == "failed":
+                    self._fail(self._response.get("error"))
             case ["response", "output_item", stage] if child(event, "item"):
-                self._items[index] = settled(event["item"])
-                if stage == "done":
-                    self._parts.pop(index, None)
+                item = self._item(event, opens=stage == "added")
+                item.wire, item.is_done = settled(event["item"]), stage == "done"
             case ["response", kind, "delta"] if kind in _PART_DELTAS:
-                self._add_to_part(index, kind, event)
-            case ["response", kind, "delta"] if kind in _ITEM_DELTAS and index in self._items:
-                grow(self._items[index], _ITEM_DELTAS[kind], string(event, "delta"))
+                self._add_to_part(kind, event)
+            case ["response", "output_text", "annotation", "added"]:
+                self._part("output_text", event)["annotations"].append(event.get("annotation"))
+            case ["response", kind, "delta"] if kind in _ITEM_DELTAS:
+                grow(self._item(event).wire, _ITEM_DELTAS[kind], string(event, "delta"))
             case ["error"] | ["response", "error"]:
-                self.failed = True
+                self._fail(event)
+            case [""] if event.get("error"):  # As llama.cpp and gateways send it.
+                self._fail(event)
             case [""] | ["message_start"]:
                 raise FormatError("this is not an event of the Responses API")
 
-    def _add_to_part(self, index: int, kind: str, event: Json) -> None:
-        holder, key, told = _PART_DELTAS[kind]
+    def _item(self, event: Json, *, opens: bool = False) -> _Item:
+        """The item that an event is about. Some servers give all items one index, or none."""
+        index, wire = position(event, "output_index"), child(event, "item")
+        name = string(event, "item_id") or string(wire, "id") or string(wire, "call_id")
+        item = self._latest.get((index, name)) if name else None
+        if not (item or opens):  # Others give an item a new id in each event.
+            item = self._latest.get((index, ""))
+            item = None if item and item.is_done and (wire or name) else item
+        if not item:
+            self._items.append(item := _Item(index, {}))
+        self._latest[index, name] = self._latest[index, ""] = item
+        return item
+
+    def _part(self, kind: str, event: Json) -> Json:
+        holder, _, told = _PART_DELTAS[kind]
+        item = self._item(event)
         unannounced = {"type": "message", "role": "assistant"} if told == "text" else {"type": told}
-        self._items.setdefault(index, unannounced)
-        place = holder, position(event, f"{holder}_index")
-        blank = {"type": "_".join(kind.split("_")[-2:])}
-        empty: Json = {"annotations": []} if kind == "output_text" else {}
-        part = self._parts.setdefault(index, {}).setdefault(place, blank | empty)
-        grow(part, key, string(event, "delta"))
-        self._tell(told, (index, place), string(event, "delta"))
+        item.wire = item.wire or unannounced
+        blank: Json = {"type": "_".join(kind.split("_")[-2:])}
+        blank |= {"text": "", "annotations": []} if kind == "output_text" else {}
+        return item.parts.setdefault((holder, position(event, f"{holder}_index")), blank)
+
+    def _add_to_part(self, kind: str, event: Json) -> None:
+        _, key, told = _PART_DELTAS[kind]
+        part, words = self._part(kind, event), string(event, "delta")
+        grow(part, key, words)
+        if told == "text":
+            self._tell_tagged(id(part), words)
+        else:
+            self._tell(told, id(part), words)
 
     def _content(self) -> list[Json]:
         if self.ended and self._response.get("output"):
             return objects(self._response["output"], "response.output")
-        return [item | self._unfinished(index) for index, item in sorted(self._items.items())]
+        items = sorted(self._items, key=lambda item: item.index)
+        return [self._so_far(item) for item in items if "type" in item.wire or "role" in item.wire]
 
-    def _unfinished(self, index: int) -> Json:
-        holders: Json = {}
-        for (holder, _), part in sorted(self._parts.get(index, {}).items()):
-            holders.setdefault(holder, []).append(part)
-        return holders
+    def _so_far(self, item: _Item) -> Json:
+        gathered: Json = {}
+        for (holder, _), part in () if item.is_done else sorted(item.parts.items()):
+            gathered.setdefault(holder, []).append(part)
+        pieces = item.wire.get("arguments")
+        if isinstance(pieces, Growing) and self._response.get("status") == "completed":
+            gathered["arguments"] = joined_arguments(list(filter(None, pieces)))
+        return item.wire | gathered
 
     def _decode(self, content: list[Json]) -> list[ChatMessage]:
         return decode_response(self._response | {"output": content})

@@ -1,33 +1,18 @@
-"""The content blocks and reasoning items of OpenAI's Responses API.
+"""The items of OpenAI's Responses API, one at a time.
 
-Items that refer to earlier ones. The API refuses a reference to what the request lacks.
-
-The Responses items that a client answers, and its answers: function calls and all their kin.
-
-A short cut for the history that an agent reads on every turn: its own items, in good order.
-
-It knows only text, reasoning and function calls, with exactly the notes that `decode` gives them.
-Anything else sends the whole history the long way, and a test holds the two ways equal.
+Content blocks, reasoning and pictures come first, then the calls that a client answers and its
+answers, and last a short cut for the history that an agent reads on every turn.
 """
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 
-from chatledger.context.pairing import AnyMessage
 from chatledger.errors import FormatError
+from chatledger.formats.shared import media
 from chatledger.formats.shared.codec import CallRules, Codec, Step
-from chatledger.formats.shared.media import (
-    ANY_IMAGE,
-    OPENAI,
-    data_url,
-    filename,
-    image_at,
-    is_document,
-    is_public,
-    is_web_image,
-    openai_file,
-)
 from chatledger.formats.shared.notes import (
+    Piece,
     is_sound,
     join_lines,
     note,
@@ -39,7 +24,6 @@ from chatledger.formats.shared.notes import (
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
-    arguments_object,
     child,
     filled,
     from_json,
@@ -49,6 +33,7 @@ from chatledger.formats.shared.wire import (
     new_text,
     string,
     to_json,
+    without,
 )
 from chatledger.models import (
     AudioPart,
@@ -57,14 +42,19 @@ from chatledger.models import (
     FilePart,
     ImagePart,
     ImageUrlPart,
+    OpaquePart,
     ReasoningPart,
     Role,
     TextPart,
     ToolCall,
 )
+from chatledger.models.encoded import shown_type, to_data_url
+from chatledger.models.facts import dig, removes, tells
+from chatledger.models.messages import AnyMessage, arguments_object
 
 NAME = "openai_responses"
 
+_PICTURE = "image_generation_call"
 _REASONING_TYPES = {"content": "reasoning_text", "summary": "summary_text"}
 _AUDIO_TYPES = {
     **{f"audio/{kind}": f"audio/{kind}" for kind in ("wav", "mpeg", "mp4", "webm", "ogg")},
@@ -83,11 +73,11 @@ def _read(block: Json) -> ContentPart | None:
         case {"type": "refusal", "refusal": str(text)}:
             return TextPart(text=text, extras={NAME: {"type": "refusal"}})
         case {"type": "input_image" | "computer_screenshot", "image_url": str(url)}:
-            return image_at(url, string(block, "detail"))
+            return media.image_at(url, string(block, "detail"))
         case {"type": "input_image" | "computer_screenshot", "file_id": str(file_id)}:
-            return FilePart(file_id=file_id, provider=NAME, mime_type=ANY_IMAGE)
+            return FilePart(file_id=file_id, provider=NAME, mime_type=media.ANY_IMAGE)
         case {"type": "input_file"}:
-            file = openai_file(block, NAME)
+            file = media.openai_file(block, NAME)
             file.url = string(block, "file_url")
             return file
         case {"type": "reasoning"}:
@@ -118,11 +108,11 @@ def _write(part: ContentPart) -> Json:
         case TextPart():
             return {"type": "input_text", "text": part.text}
         case ImagePart() | ImageUrlPart():
-            url = part.url if isinstance(part, ImageUrlPart) else data_url(part)
+            url = part.url if isinstance(part, ImageUrlPart) else media.data_url(part)
             detail = part.detail if part.detail in ("low", "high", "original") else "auto"
             return {"type": "input_image", "image_url": url, "detail": detail}
         case AudioPart() if part.mime_type in _AUDIO_TYPES:
-            url = f"data:{_AUDIO_TYPES[part.mime_type]};base64,{part.data}"
+            url = to_data_url(_AUDIO_TYPES[part.mime_type], part.data)
             return {"type": "input_audio", "audio_url": url}
         case FilePart():
             return _write_file(part)
@@ -142,9 +132,9 @@ def _write_file(file: FilePart) -> Json:
     if file.file_id and file.mime_type.startswith("audio/") and not file.data:
         return {"type": "input_audio", "file_id": file.file_id}
     if file.data:
-        name = filename(file)
-        return {"type": "input_file", "filename": name, "file_data": data_url(file)}
-    if file.file_id and file.provider in OPENAI:
+        name = media.filename(file)
+        return {"type": "input_file", "filename": name, "file_data": media.data_url(file)}
+    if file.file_id and file.provider in media.OPENAI:
         return {"type": "input_file", "file_id": file.file_id}
     return {"type": "input_file", "file_url": file.url}
 
@@ -154,34 +144,63 @@ def _accepts(part: ContentPart, role: Role) -> bool:
         case TextPart():
             return bool(part.text or "item" in notes(part, NAME))
         case ReasoningPart():
-            return "id" in notes(part, NAME).get("keys", ())
+            return "id" in notes(part, NAME).get("keys", ()) or "think" in notes(part, NAME)
+        case ImagePart() if role == "assistant":
+            return bool(picture_item(part))
         case _ if role not in ("user", "tool"):
             return False
         case ImagePart():
-            return is_web_image(part)
+            return media.is_web_image(part)
         case ImageUrlPart():
-            return is_public(part.url)
+            return media.is_public(part.url)
         case AudioPart():
             return bool(part.data) and part.mime_type in _AUDIO_TYPES
         case FilePart() if part.data:
-            return bool(part.mime_type) and is_document(part)
+            return bool(part.mime_type) and media.is_document(part)
         case FilePart():
-            is_upload = bool(part.file_id) and part.provider in OPENAI
-            return is_upload or (is_public(part.url) and is_document(part))
+            is_upload = bool(part.file_id) and part.provider in media.OPENAI
+            return is_upload or (media.is_public(part.url) and media.is_document(part))
     return False
 
 
 CODEC = Codec(NAME, CallRules(re.compile(r".{1,64}"), async_calls=True), _read, _write, _accepts)
 
 
-def by_program(item: Json) -> Json:
-    """The `caller` of a call that a program made, which its result must repeat; or nothing."""
-    caller = child(item, "caller")
-    return {"caller": dict(caller)} if caller.get("type") == "program" else {}
+def decode_picture(item: Json) -> ImagePart | None:
+    """What the model drew, if the item holds that."""
+    if item.get("type") != _PICTURE or not (data := string(item, "result")):
+        return None
+    mime_type = shown_type(data) or f"image/{string(item, 'output_format') or 'png'}"
+    extras = {NAME: {"item": item | {"result": None}}}
+    return ImagePart(data=data, mime_type=mime_type, extras=extras)
+
+
+def picture_item(piece: Piece) -> Json:
+    """The item in which the model drew this part, or nothing."""
+    if not isinstance(piece, ImagePart) or dig(piece.extras, NAME, "item", "type") != _PICTURE:
+        return {}
+    return deepcopy(child(notes(piece, NAME), "item")) | {"result": piece.data}
+
+
+@removes("media")
+def _without_media(part: AnyMessage | ContentPart) -> AnyMessage | ContentPart:
+    """A picture's item stays, since the API refuses the reasoning that led to it without that."""
+    if isinstance(part, ImagePart) and (item := picture_item(part)):
+        noted = without(notes(part, NAME), "item")
+        return OpaquePart(provider=NAME, data=item | {"result": None}, extras={NAME: noted})
+    if not isinstance(part, OpaquePart):
+        return part
+    kind = part.data.get("type")
+    if kind == _PICTURE and part.data.get("result"):  # As releases up to 0.2.0 stored it.
+        return part.model_copy(update={"data": part.data | {"result": None}})
+    return TextPart(text="[Audio was left out.]") if kind == "input_audio" else part
 
 
 class References:
-    """The programs and approval requests that a request's items have shown so far."""
+    """The programs and approval requests that a request's items have shown so far.
+
+    The API refuses a reference to what the request lacks.
+    """
 
     def __init__(self, losses: Losses) -> None:
         self._losses = losses
@@ -216,7 +235,12 @@ class References:
 
 _FUNCTION_CALL, _FUNCTION_OUTPUT = "function_call", "function_call_output"
 _APPROVAL_REQUEST, _APPROVAL_RESPONSE = "mcp_approval_request", "mcp_approval_response"
-_RUN_BY_SERVER = ("program", "program_output")
+# The server has run these, though they may have a `call_id`. All but the first two are xAI's.
+_RUN_BY_SERVER = (
+    *("program", "program_output", "web_search_call", "x_search_call", "code_interpreter_call"),
+    *("code_execution_call", "view_image_call", "view_x_video_call"),
+)
+_XAI_SEARCHES = ("xs_call", "ws_call")  # Only by its id can one be told from a custom tool's call.
 _ARGUMENT_KEYS = ("arguments", "input", "action", "actions", "operation")
 _OUTPUT_KEYS = ("output", "tools", "approve")
 _OUTPUT_BLOCKS = ("input_text", "input_image", "input_file")
@@ -230,7 +254,8 @@ def _id_key(item: Json) -> str:
     """The key that ties a call to its result; nothing for an item that is neither."""
     if "role" in item or item.get("execution") == "server":
         return ""
-    if (kind := string(item, "type")) in _RUN_BY_SERVER:
+    kind = string(item, "type")
+    if kind in _RUN_BY_SERVER or string(item, "call_id").startswith(_XAI_SEARCHES):
         return ""
     if kind == _APPROVAL_RESPONSE:
         return "approval_request_id"
@@ -271,13 +296,18 @@ def decode_call(item: Json) -> ToolCall:
 
 
 def as_function_call(call: ToolCall) -> Json:
-    name = legal_name(call.name)
-    return {
-        "type": _FUNCTION_CALL,
-        "call_id": call.id,
-        "name": name,
-        "arguments": call.arguments,
-    } | caller(call)
+    item = {"type": _FUNCTION_CALL, "call_id": call.id, "name": legal_name(call.name)}
+    return item | {"arguments": call.arguments} | _caller(call)
+
+
+@tells("is_async")
+def _is_async(call: ToolCall) -> bool:
+    return dig(call.extras, NAME, "keys", "async") is True
+
+
+@tells("takes_free_text")
+def _is_built_in(call: ToolCall) -> object:
+    return dig(call.extras, NAME, "type")
 
 
 def encode_call(call: ToolCall) -> Json:
@@ -336,8 +366,10 @@ def _write_result(
     }
 
 
-def caller(piece: ToolCall | AnyMessage) -> Json:
-    return by_program(child(notes(piece, NAME), "keys"))
+def _caller(piece: ToolCall | AnyMessage) -> Json:
+    """The `caller` of a call that a program made, which its result must repeat; or nothing."""
+    caller = dig(piece.extras, NAME, "keys", "caller")
+    return {"caller": dict(caller)} if dig(caller, "type") == "program" else {}
 
 
 def encode_result(step: Step) -> tuple[Json, bool]:
@@ -349,9 +381,9 @@ def encode_result(step: Step) -> tuple[Json, bool]:
     call_type = notes(step.answers, NAME).get("type", _FUNCTION_CALL) if step.answers else ""
     same_kind = (call_type == _FUNCTION_CALL) == ("type" not in noted)
     fits = same_kind or not step.answers
-    repeated = caller(step.answers) if step.answers else {}
+    repeated = _caller(step.answers) if step.answers else {}
     if fits and (own := _write_result(step.message, step.parts, step.call_id(), noted)):
-        return restore(own, noted) | ({} if caller(step.message) else repeated), False
+        return restore(own, noted) | ({} if _caller(step.message) else repeated), False
     form = {"type": _ANSWERED_BY_TEXT.get(call_type, _FUNCTION_OUTPUT)}
     item = _write_result(step.message, step.parts, step.call_id(), form)
     assert item is not None
@@ -369,7 +401,11 @@ class _UnusualError(Exception):
 
 
 def usual_items(messages: Sequence[AnyMessage]) -> list[Json] | None:
-    """The items of a history that needs no mending, or None if it may."""
+    """The items of a history that needs no mending, or None if it may.
+
+    This knows only text, reasoning and function calls, with exactly the notes that `decode` gives
+    them. Anything else sends the whole history the long way, and a test holds the two ways equal.
+    """
     items: list[Json] = []
     waiting: list[str] = []
     try:

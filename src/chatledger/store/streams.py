@@ -34,7 +34,7 @@ from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.assembling import Assembler, Deltas, sequel_key
 from chatledger.formats.shared.edits import edited_fields
 from chatledger.formats.shared.outcome import give_ids, raised_error
-from chatledger.models import ChatMessage, Delta, Message, Status, Usage
+from chatledger.models import ChatMessage, Delta, Message, Source, Status, TextPart, Usage
 from chatledger.models.messages import (
     MAX_INT64,
     STOPPED,
@@ -46,6 +46,7 @@ from chatledger.models.messages import (
     checked,
     has_usage,
     keep_error,
+    keep_sources,
     well_formed,
 )
 from chatledger.store.appending import add_costs, add_messages, stamped
@@ -621,7 +622,11 @@ class Writer:
         words = self._gathered()
         fields = {"content": words.content, "reasoning_content": words.reasoning_content}
         usage = {name: getattr(billed, name) for name in Usage.model_fields}
-        return last.model_copy(update={**fields, **usage, "parts": [], "extras": {}})
+        one = last.model_copy(update={**fields, **usage, "parts": [], "extras": {}})
+        if pictures := [part for draft in drafts for part in draft.parts if part.type == "image"]:
+            one.parts, one.content = [TextPart(text=words.content), *pictures], ""
+        keep_sources(one, (Source(url=s.url, title=s.title) for d in drafts for s in d.sources))
+        return one
 
 
 def _merged(stored: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

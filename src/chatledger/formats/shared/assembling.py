@@ -146,19 +146,23 @@ def joined_arguments(pieces: list[str]) -> str:
     only if the last is an object that says all that they say. If not, nothing is left out.
     """
     whole = "".join(pieces)
-    if len(pieces) < 2 or json_object(whole) is not None:
+    if len(pieces) < 2 or _spelled(whole) is not None:
         return whole
     # Some gateways open or close each call with the arguments of one that has none.
     pieces = pieces[pieces[0] == "{}" : len(pieces) - (pieces[-1] == "{}")] or ["{}"]
-    if json_object(bare := "".join(pieces)) is not None:
+    if _spelled(bare := "".join(pieces)) is not None:
         return bare
     last = pieces[-1]
     earlier = [piece for piece in pieces if piece != last]
     so_far = "".join(earlier)
-    if (said := json_object(last)) is None:
+    if (said := _spelled(last)) is None:
         return whole
     is_repeat = last.startswith(so_far) or all(map(last.startswith, earlier))
-    return last if is_repeat or json_object(so_far) == said else whole
+    return last if is_repeat or _spelled(so_far) == said else whole
+
+
+def _spelled(arguments: str) -> Json | None:
+    return json_object(well_formed(arguments))  # A character's halves may be in two pieces.
 
 
 @dataclass
@@ -186,12 +190,12 @@ class Call:
             return bool(self.pieces) or not self.id
         if self.id or not (self.pieces and self.pieces[-1].rstrip().endswith("}")):
             return False
-        if (said := json_object(self.arguments(True))) is None:
+        if (said := _spelled(self.arguments(True))) is None:
             return False
         if not piece.strip():  # Some servers repeat the name in every delta.
             return self.times_named == 1
         # The same again is a repeat after pieces, and a second call after a whole one.
-        return json_object(piece) != said or len(self.pieces) == 1
+        return _spelled(piece) != said or len(self.pieces) == 1
 
 
 class Calls:

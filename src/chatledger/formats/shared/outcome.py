@@ -1,13 +1,14 @@
-"""How a reply ended and what it cost, in the words of any provider or framework."""
+"""How a reply ended, what it cost and what it cites, in the words of any provider or framework."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
 from pydantic import TypeAdapter, ValidationError
 
-from chatledger.formats.shared.wire import Json, child, string
-from chatledger.models import ChatMessage, ToolCall, Usage
+from chatledger.formats.shared.wire import Json, child, count, string
+from chatledger.models import ChatMessage, Source, ToolCall, Usage
+from chatledger.models.facts import dig
 from chatledger.models.messages import EXACT, MAX_INT64, Dollars, FinishReason, well_formed
 
 _WORDS: dict[FinishReason, str] = {
@@ -60,6 +61,21 @@ def raised_error(raised: BaseException) -> str:
         if holder and kind.__name__ == "APIError":
             return error_text(getattr(raised, holder, None) or type(raised).__name__)
     return ""
+
+
+def annotated_sources(annotations: object, start: int, stop: int, hidden: int) -> Iterator[Source]:
+    """The sources in OpenAI's `annotations` of the text at `start:stop` in a message's.
+
+    Their indexes also count `hidden` characters, of reasoning in tags, ahead of that text.
+    """
+    for annotation in annotations if isinstance(annotations, list) else ():
+        if not str(dig(annotation, "type")).endswith("citation"):
+            continue
+        cited = child(annotation, "url_citation") or annotation
+        title = string(cited, "title") or string(cited, "filename")
+        first, last = (start + count(cited, key) - hidden for key in ("start_index", "end_index"))
+        span = (first, last) if start <= first < last <= stop else None
+        yield Source(url=string(cited, "url"), title=title, span=span)
 
 
 def give_ids(calls: Iterable[ToolCall]) -> None:
