@@ -4,9 +4,8 @@ import ast
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
 import chatledger
+from chatledger.integrations import kit
 
 PACKAGE = Path(chatledger.__file__).parent
 LAYERS = [
@@ -76,9 +75,56 @@ def test_only_the_store_runs_sql_on_messages():
     assert [m for m in users if not within(m, "store", "db.schema", "db.revisions")] == []
 
 
-@pytest.mark.parametrize("part", ["integrations", "cli"])
-def test_the_outer_layer_uses_only_the_public_api_and_pure_functions(part):
-    used = {name for module in USES if within(module, part) for name in USES[module]}
-    assert {name for name in used if not within(name, part, "errors", "formats", "context")} == {
-        "__init__"
+def public_names(module):
+    """What a module's `__all__` lists."""
+    for node in ast.parse(SOURCES.get(module) or SOURCES[f"{module}.__init__".lstrip(".")]).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return ast.literal_eval(node.value)
+    return []
+
+
+def unit(module):
+    """The adapter that a module belongs to, or else its top-level package."""
+    package, name, *_ = *module.split("."), ""
+    name = name.removesuffix("_messages").replace("langgraph", "langchain")
+    return name if package == "integrations" else package
+
+
+def is_public(name):
+    *path, last = name.split(".")[1:]
+    if ".".join([*path, last]) in SOURCES:  # A whole module; `names_used_by` has what is taken.
+        return path == ["formats"] and bool(public_names(f"formats.{last}"))
+    is_offered = not path or (len(path) == 2 and path[0] in ("formats", "integrations"))
+    return is_offered and last in public_names(".".join(path))
+
+
+def names_used_by(module):
+    """Its imports from chatledger, and the attributes that it takes from a module among those."""
+    names = [name for name in imports(module) if within(name, "chatledger")]
+    modules = {
+        name.rpartition(".")[2]: name
+        for name in names
+        if name == "chatledger" or name.removeprefix("chatledger.") in SOURCES
     }
+    for node in ast.walk(ast.parse(SOURCES[module])):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in modules:
+            names.append(f"{modules[node.value.id]}.{node.attr}")
+    return [name for name in names if name != "chatledger"]
+
+
+def test_adapters_and_the_command_line_use_only_public_names():
+    outer = [m for m in SOURCES if within(m, "integrations", "cli") and m != "integrations.kit"]
+    taken = [
+        (module, name)
+        for module in outer
+        for name in names_used_by(module)
+        if unit(name.removeprefix("chatledger.")) != unit(module)
+    ]
+    assert ("integrations.adk", "chatledger.formats.gemini.decode") in taken
+    assert [(module, name) for module, name in taken if not is_public(name)] == []
+
+
+def test_the_kit_runs_no_sql_and_explains_each_of_its_names():
+    assert [used for used in USES["integrations.kit"] if within(used, "db", "store")] == []
+    offered = [getattr(kit, name) for name in kit.__all__]
+    assert [each for each in offered if hasattr(each, "__code__") and not each.__doc__] == []

@@ -174,6 +174,7 @@ def test_a_rename_or_an_edit_shows_and_makes_nothing_stale(service, session, cha
     chats.update_message("s", chats.list_messages("s")[0].message_id, content="redacted")
     run(service.append_event(session, text("more")))
     assert [e.content.parts[0].text for e in run(get(service)).events] == ["redacted", "more"]
+    assert [listed.id for listed in run(service.list_sessions(**ANN)).sessions] == ["s"]
     assert run(get(service, user_id="bob")) is None
 
 
@@ -330,6 +331,16 @@ def test_bad_input_is_refused_and_stores_nothing(service, session, run):
     assert session.events == run(get(service)).events == []
     with pytest.raises(InvalidInputError):
         ChatLedgerSessionService("sqlite://")
+
+
+def test_a_grounded_reply_has_sources(service, session, chats, run):
+    chunks = [{"web": {"uri": "https://a.example/", "title": "Tides"}}]
+    supports = [{"segment": {"end_index": 4}, "grounding_chunk_indices": [0]}]
+    grounding = {"grounding_chunks": chunks, "grounding_supports": supports}
+    event = Event(**turn("model", {"text": "High at six."}, grounding_metadata=grounding))
+    run(service.append_event(session, event))
+    [source] = chats.list_messages("s")[0].sources
+    assert (source.url, source.title, source.span) == ("https://a.example/", "Tides", (0, 4))
 
 
 def test_a_reply_says_what_it_cost_and_how_it_ended(service, session, chats, run):

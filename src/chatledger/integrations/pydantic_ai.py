@@ -291,7 +291,7 @@ class _Mark(NamedTuple):
     """How a message is recognised. `row` is None where what it first said is no longer known."""
 
     moment: _Moment
-    run_id: object
+    run_id: str
     row: Message | None
 
     def repeats(self, stored: "_Mark") -> bool:
@@ -308,7 +308,8 @@ def _marks(rows: Iterable[Message]) -> Iterator[_Mark]:
         fields = dig(row.extras, NAME, "fields", 0) or (NAME in row.extras and fields)
         time = _time(dig(row.extras, NAME, "part", 0)) or _time(fields)
         moment = _Moment(row.role == "assistant", time, row.tool_call_id)
-        yield _Mark(moment, dig(fields, "run_id"), None if row.usage_stale and time else row)
+        run_id = str(dig(fields, "run_id") or "")
+        yield _Mark(moment, run_id, None if row.usage_stale and time else row)
 
 
 def _time(fields: object) -> float:
@@ -536,18 +537,22 @@ class _Records(NamedTuple):
             rows = [row for entry in self.line_to(base, record.forked_from) for row in entry.rows]
         except KeyError:
             raise ConversationConflict(record.conversation_id) from None
-        last, key, labels = rows[-1], record.conversation_id, _labels(record.scope)
-        if not last.aside:
-            return self.repository.fork_session(
-                last.session_id, at=last.message_id, key=key, title="", metadata=labels
-            )
-        # `fork_session` copies only the current line.
-        self.repository.create_session(key=key, metadata=labels)
+        # `fork_session` copies only the current line, but it lets a redaction find the fork.
+        source, key = rows[0].session_id, record.conversation_id
+        shared = [row for row in rows if not row.aside]
+        start = shared or self.repository.list_messages(source, include_compacted=True, limit=1)
+        at = start[-1].message_id if start else None
+        self.repository.fork_session(
+            source, at=at, key=key, title="", metadata=_labels(record.scope)
+        )
+        if not shared:
+            self.repository.clear_messages(key)
         copies = [
             Message.from_model(row.to_model(), **row.model_dump(include=_COPIED), inherited=True)
             for row in rows
+            if row.aside
         ]
-        self.repository.append(key, *copies)
+        append(self.repository, key, copies)
         return self.repository.get_session(key)
 
 
@@ -575,15 +580,24 @@ def _dump(record: ConversationRecord, **fields: Any) -> dict[str, Any]:
 
 
 def _to_messages(entries: Sequence[ConversationEntry], left: Sequence[_Entry]) -> list[Message]:
-    """A rewritten history repeats replies of the line that it has `left`. They are paid for."""
-    paid = {_call(entry.message) for entry in left} - {None}
-    return [
-        Message.from_model(
-            chat, key=f"entry/{number}/{entry.id}", inherited=_call(entry.message) in paid
-        )
-        for entry, chats in zip(entries, decode_groups(e.message for e in entries), strict=True)
-        for number, chat in enumerate(chats)
-    ]
+    """A rewritten history repeats messages of the line that it has `left`.
+
+    Those replies are paid for. An edit or a redaction stands, though the caller's copy be older.
+    """
+    paid, rows = {_call(entry.message) for entry in left} - {None}, []
+    for entry, chats in zip(entries, decode_groups(e.message for e in entries), strict=True):
+        is_paid = _call(entry.message) in paid
+        for number, chat in enumerate(chats):
+            rows.append(
+                Message.from_model(chat, key=f"entry/{number}/{entry.id}", inherited=is_paid)
+            )
+    old = [row for entry in left for row in entry.rows]
+    edits = {m[:2]: row for row, m in zip(old, _marks(old), strict=True) if m.run_id and not m.row}
+    for place, mark in enumerate(_marks(rows) if edits else ()):
+        if edited := edits.get(mark[:2]):
+            kept = rows[place].model_dump(include={"key", "inherited"})
+            rows[place] = Message.from_model(edited.to_model(), usage_stale=True, **kept)
+    return rows
 
 
 def _call(message: ModelMessage) -> object:

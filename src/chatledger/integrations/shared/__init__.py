@@ -1,1 +1,0 @@
-"""What the framework adapters do alike."""
