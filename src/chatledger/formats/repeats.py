@@ -7,7 +7,7 @@ from collections.abc import Container
 from copy import deepcopy
 from typing import Any
 
-from chatledger.formats.shared.wire import Json, from_json
+from chatledger.formats.shared.wire import Json, from_json, without
 from chatledger.models import Message
 from chatledger.models.facts import dig
 
@@ -44,13 +44,12 @@ def _words(message: Message) -> set[object]:
 
 
 def extras_without(other: Message, message: Message, text: str) -> Json:
-    """Another row's `extras`, less an ADK summary of `message` and less its copies in state."""
+    """A later row's `extras`, less an ADK summary of `message` and less its copies in state."""
     if not isinstance(_actions(other), dict):
         return other.extras
     cleaned = other.model_copy(update={"extras": deepcopy(other.extras)})
     actions = _actions(cleaned)
-    if other.position > message.position:  # Each summary may have been made from the one before.
-        actions.pop("compaction", None)
+    actions.pop("compaction", None)  # Whatever it spans: each is made from the one before.
     for key, value in _outputs(message).items():  # A rewind sets an earlier value again.
         if dig(actions, "state_delta", key) == value:
             actions["state_delta"][key] = text
@@ -61,9 +60,9 @@ def state_without(state: Json, message: Message, text: str) -> Json:
     """The changes that take a message out of the adapters' state, of a session or of its owner."""
     outputs = [[key, value] for key, value in _outputs(message).items()]
     changes = {name: [value[0], text] for name, value in state.items() if value in outputs}
-    for name, value in state.items():
-        if name == _RECORD and (emptied := _without_arguments(value, message)) != value:
-            changes[name] = emptied
+    record = _without_arguments(state.get(_RECORD), [call.id for call in message.tool_calls])
+    if record != state.get(_RECORD):
+        changes[_RECORD] = record
     return changes
 
 
@@ -86,12 +85,16 @@ def _outputs(message: Message) -> Json:
     }
 
 
-def _without_arguments(value: Any, message: Message) -> Any:
+def _without_arguments(value: Any, call_ids: list[str]) -> Any:
     """Pydantic AI's record repeats each call that waits for an approval or a result."""
     if isinstance(value, list):
-        return [_without_arguments(item, message) for item in value]
+        return [_without_arguments(item, call_ids) for item in value]
     if not isinstance(value, dict):
         return value
-    if any(call.id == value.get("tool_call_id") for call in message.tool_calls):
+    if value.get("tool_call_id") in call_ids:
         return value | {"args": "{}", "provider_details": None}
-    return {key: _without_arguments(item, message) for key, item in value.items()}
+    kept = {key: _without_arguments(item, call_ids) for key, item in value.items()}
+    for name in ("validated_args", "metadata"):
+        if isinstance(by_call := kept.get(name), dict):
+            kept[name] = without(by_call, *call_ids)
+    return kept

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import chatledger
@@ -58,8 +58,6 @@ from google.adk.sessions.base_session_service import GetSessionConfig, ListSessi
 
 __all__ = ["ChatLedgerSessionService"]
 
-R = TypeVar("R", bound=Repository | AsyncRepository)
-
 _NAME = "adk"
 _CLAIM = "adk/claim"
 _SESSION_STATE = "adk/state/"
@@ -91,7 +89,7 @@ class _Address(NamedTuple):
         """The state that makes a session this address's, with the time of its last event."""
         return {_CLAIM: {"address": list(self), "updated": updated}}
 
-    def view(self, repository: R) -> R:
+    def view(self, repository: Repository) -> Repository:
         """On a whole repository each user is an owner. An owner's view holds all its users."""
         return repository if repository.owner else repository.for_owner(self.user)
 
@@ -175,9 +173,7 @@ class ChatLedgerSessionService(BaseSessionService):
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
         """What this user's sessions share, without the `user:` prefix."""
-        address = _Address(app_name, user_id)
-        view = address.view(self._repository)
-        state = await awaited(_read_state, view, None, address.user_state)
+        state = await awaited(_user_state, self._repository, _Address(app_name, user_id))
         return {key.removeprefix(State.USER_PREFIX): value for key, value in state.items()}
 
     async def append_event(self, session: Session, event: Event) -> Event:
@@ -451,9 +447,12 @@ def _read_state(view: Repository, session_id: int | None, prefix: str) -> Json:
     return dict(view.get_state(session_id, prefix=prefix).values())
 
 
+def _user_state(repository: Repository, address: _Address) -> Json:
+    return _read_state(address.view(repository), None, address.user_state)
+
+
 def _shared_state(repository: Repository, address: _Address) -> Json:
-    of_user = _read_state(address.view(repository), None, address.user_state)
-    return _read_state(repository, None, address.app_state) | of_user
+    return _read_state(repository, None, address.app_state) | _user_state(repository, address)
 
 
 class _Delta:

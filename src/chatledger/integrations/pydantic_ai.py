@@ -263,7 +263,7 @@ def _reopened(context: Context) -> list[ChatMessage]:
 
 
 def _apart(
-    messages: Iterable[ModelMessage], origin: tuple[str, int | str]
+    messages: Iterable[Any], origin: tuple[str, int | str]
 ) -> tuple[list[ModelMessage], list[ModelMessage]]:
     """The messages less all parts that `load` gave from `origin`, and those that had any."""
     new, loaded = [], []
