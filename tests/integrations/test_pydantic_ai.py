@@ -271,6 +271,7 @@ def test_saving_all_messages_adds_only_the_new_ones(chats, run):
     result = answered(chats, run, "c", max_messages=2)
     save_sync(chats, "s", result.all_messages())
     assert said(chats) == ["0", "", "a", "edited", "1", "b", "B", "c", "C"]
+    assert chats.owner.encode() not in result.all_messages_json()
     save_sync(chats, "copy", result.all_messages())
     assert [message.text for message in chats.list_messages("copy")] == ["b", "B", "c", "C"]
 

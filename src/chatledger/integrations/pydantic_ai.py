@@ -348,9 +348,8 @@ def _unsaved(rows: list[Message], known: list[Message]) -> list[Message]:
             stored[mark.moment].append(mark)
         # Release 0.1.0 made no rows of speech and summaries, which go by their request's time.
         for part in row.unread_parts:
-            if dig(part, "part_kind") == "speech" or (
-                dig(part, "part_kind") == "compaction" and dig(part, "content")
-            ):
+            kind = dig(part, "part_kind")
+            if kind == "speech" or (kind == "compaction" and dig(part, "content")):
                 moment = _Moment(False, _time(dig(row.extras, NAME, "fields", 0)), "")
                 stored[moment].append(_Mark(moment, mark.run_id, None))
     taken, unsaved = {row.key for row in known}, []
