@@ -18,10 +18,6 @@ from chatledger.models import (
 from chatledger.models.encoded import PDF, bare_type, shown_type
 
 
-def is_summary(part: ContentPart) -> bool:
-    return part.is_summary
-
-
 def holds_summary(message: ChatMessage | Message) -> bool:
     return message.holds_summary
 

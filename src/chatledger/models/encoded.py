@@ -22,6 +22,7 @@ def shown_type(data: str) -> str:
 
 
 def to_data_url(mime_type: str, data: str) -> str:
+    """Base64 as a data URL."""
     return f"data:{mime_type};base64,{data}"
 
 
