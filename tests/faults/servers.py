@@ -117,6 +117,7 @@ class MariaDB(Server):
     def __init__(self, folder):
         super().__init__(folder)
         options = ["--no-defaults", f"--datadir={folder / 'data'}", "--innodb-log-file-size=16M"]
+        options.append(f"--tmpdir={folder}")
         self.run(program("mariadb-install-db"), *options, "--skip-test-db")
         setup = self._write(
             "setup.sql",

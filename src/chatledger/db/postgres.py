@@ -63,7 +63,7 @@ _UNCODED = {
     "`options`": (' parameter "', "startup parameter", "command-line argument"),
     "sslmode or sslrootcert": ("certificate verify", "root certificate", "match host name"),
     "sslcert or sslkey": ("private key file", "certificate file"),
-    "sslmode": ("does not support SSL",),
+    "sslmode": ("does not support SSL", "rejected SSL upgrade"),  # The latter is asyncpg's.
     "channel_binding": ("channel binding",),
     "gssencmode": ("GSSAPI encryption required",),
     "require_auth": ("authentication method requirement",),
@@ -111,9 +111,7 @@ class Postgres(Dialect):
         return fault, code, str(error).partition("\n")[0]
 
     def option_at_fault(self, error: Exception, url: URL) -> str | None:
-        # asyncpg's for a server that declines TLS; the system's errors are subclasses.
-        declined = type(error) is ConnectionError and "ssl" in url.query
-        if declined or isinstance(error, ssl.SSLCertVerificationError):
+        if isinstance(error, ssl.SSLCertVerificationError):
             return "sslmode"
         said = str(error)
         named = (name for name in url.query if name in said and name not in _IN_ANY_FAILURE)
