@@ -8,12 +8,19 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, TypedDict
 
 from langchain_core.documents import Document
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    HumanMessage,
+    RemoveMessage,
+    ToolMessage,
+)
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES, _messages_delta_reducer, add_messages
 from langgraph.types import Command, Overwrite, Send, interrupt
+from pydantic import BaseModel
 
 from tests.integrations.scripts import PNG
 
@@ -162,3 +169,52 @@ def portable(value):
     if isinstance(value, list | tuple):
         return [portable(item) for item in value]
     return portable(value.value) if is_dataclass(value) and hasattr(value, "id") else value
+
+
+class Stamp(BaseModel):
+    by: str
+
+
+class Case(BaseModel):
+    reply: AIMessage
+    by_name: dict[str, AIMessage]
+    pair: tuple[HumanMessage, AIMessage]
+    stamp: Stamp
+
+
+@dataclass
+class Held:
+    message: Any
+
+
+class Hoard(MessagesState):
+    case: Case
+    held: Held
+    queue: deque
+
+
+def hoarding_graph(saver):
+    """Streams a reply about 4111, puts it into every kind of container, and then revises it."""
+
+    def stream(state):
+        call = {"id": "call", "name": "pay", "args": '{"card":"4111"}', "index": 0}
+        return {"messages": [AIMessageChunk("Card 4111", id="reply", tool_call_chunks=[call])]}
+
+    def hoard(state):
+        *_, asked, reply = state["messages"]
+        case = Case(reply=reply, by_name={"a": reply}, pair=(asked, reply), stamp=Stamp(by="Ann"))
+        found = ToolMessage("Paid", tool_call_id="call", id="result", artifact=deque([reply]))
+        update = {"case": case, "held": Held(reply), "queue": deque([reply]), "messages": [found]}
+        return Command(update=update, goto=Send("revise", reply.tool_calls))
+
+    def revise(calls):
+        return {"messages": [Verdict("Paid by 4111", id="reply", score=4111, tool_calls=calls)]}
+
+    graph = StateGraph(Hoard).add_sequence([stream, hoard]).add_node(revise)
+    return graph.add_edge(START, "stream").compile(checkpointer=saver)
+
+
+def run_hoarding_graph(saver):
+    """What `hoarded-0.2.0.jsonl` is a backup of."""
+    asked = {"role": "user", "content": "Pay", "id": "asked", "pin": "PIN 4921"}
+    hoarding_graph(saver).invoke({"messages": [asked]}, {"configurable": {"thread_id": "s"}})

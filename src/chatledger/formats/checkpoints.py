@@ -8,6 +8,7 @@ The names all start with `langgraph/`:
     m/<message id>                        the shell of an unusual message
     r/<hash>                              a chunk of a long list of message ids
     line                                  the next id, the ids on the line, a version and its trail
+    redacted                              the id of each redacted row, with its LangChain id
 
 The first four are `Packed`: serialized, with a marker in the place of each message. A marker is a
 dict whose only key is a token drawn for that value, so nothing in the value can pass for one.
@@ -19,22 +20,27 @@ start alike share their chunks.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from pydantic_core import from_json, to_json
 
-from chatledger.errors import FormatError
+from chatledger.errors import FormatError, InvalidInputError
+from chatledger.models import Message
+from chatledger.models.facts import dig
+from chatledger.models.messages import AnyMessage, json_object
 
 __all__ = [
     "CHECKPOINTS",
     "CHUNKS",
     "LINE",
     "PREFIX",
+    "REDACTED",
     "SHELLS",
     "VALUES",
     "Folded",
     "Packed",
+    "Redaction",
     "digest",
     "fold",
     "missing_chunks",
@@ -43,7 +49,7 @@ __all__ = [
 
 PREFIX = "langgraph/"
 CHECKPOINTS, VALUES, SHELLS, CHUNKS = (f"{PREFIX}{letter}/" for letter in "cvmr")
-LINE = f"{PREFIX}line"
+LINE, REDACTED = f"{PREFIX}line", f"{PREFIX}redacted"
 
 Folded = list[Any]  # Runs, and the names of chunks.
 _GROUP = 8
@@ -113,3 +119,123 @@ def missing_chunks(folded: Folded, chunks: Mapping[str, Folded]) -> Iterator[str
     for item in folded:
         if isinstance(item, str):
             yield from missing_chunks(chunks[item], chunks) if item in chunks else [item]
+
+
+def graph_id(message: AnyMessage) -> str | None:
+    """The id by which a graph knows a message. All its versions have the same."""
+    found = dig(message.extras, "langchain", "fields", 0, "id")
+    if not found and isinstance(message, Message) and dig(message.extras, "langgraph", "shell"):
+        return message.key
+    return found if found and isinstance(found, str) else None
+
+
+def is_graph_summary(message: Message) -> bool:
+    """Whether LangChain's summarisation middleware wrote this in the place of earlier messages."""
+    source = dig(message.extras, "langchain", "fields", 0, "additional_kwargs", "lc_source")
+    return bool(source == "summarization")
+
+
+_STRUCTURE = ("type", "role", "id", "name", "tool_call_id", "status", "index", "chunk_position")
+_CALLS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
+
+
+class Redaction:
+    """Takes what some messages said out of packed values, which may hold it beside their rows.
+
+    A value may hold a message whole, where no marker took its place; a part of it, in the marker's
+    spelling; or one of its calls, as a `Send` to a tool does. `said` has the rows' ids, each with
+    its message as it was. A call is known by its id and arguments, or by an id in `unique_calls`.
+    """
+
+    def __init__(
+        self, said: Sequence[tuple[int, AnyMessage]], text: str, unique_calls: Collection[str] = ()
+    ) -> None:
+        self._rows, self._text = {row for row, _ in said}, text
+        self._ids = [graph_id(message) for _, message in said]
+        self._texts = [message.text for _, message in said if message.text]
+        self._calls = [(c.id, json_object(c.arguments)) for _, m in said for c in m.tool_calls]
+        self._unique_calls = list(unique_calls)
+
+    def of(self, packed: Packed, ids: Sequence[int]) -> Packed:
+        """`packed` without them. `ids` are its own, unfolded."""
+
+        def walk(value: Any) -> Any:
+            match value:
+                case list():
+                    return [walk(item) for item in value]
+                case {packed.token: ["one" | "run" as kind, start, [keys, dict(rest)], last]} if (
+                    self._rows.intersection(ids[start : start + (last if kind == "run" else 1)])
+                ):
+                    return {packed.token: [kind, start, [keys, _structure(rest)], last]}
+                case dict() if self._is_message(value):
+                    return _structure(value) | {"content": self._text}
+                case dict() if self._is_call(value):
+                    return _structure(value)
+                case dict():
+                    return {key: walk(item) for key, item in value.items()}
+            return value
+
+        return packed._replace(data=_rewritten(packed.kind, packed.data, walk))
+
+    def _is_message(self, value: dict[Any, Any]) -> bool:
+        match value:
+            case {"type": "remove"}:
+                return False
+            case {"content": _, "id": str(given)} if given:
+                return given in self._ids
+            # A message gets its id from a reducer, and may have been stored before that.
+            case {"content": str(text), "additional_kwargs": _}:
+                return text in self._texts
+            case {"content": list(blocks), "additional_kwargs": _}:
+                texts = (one if isinstance(one, str) else dig(one, "text") for one in blocks)
+                return "\n".join(text for text in texts if isinstance(text, str)) in self._texts
+        return False
+
+    def _is_call(self, value: dict[Any, Any]) -> bool:
+        match value:
+            case {"id": call_id, "args": given} | {"id": call_id, "function": {"arguments": given}}:
+                arguments = json_object(given) if isinstance(given, str) else given
+                return call_id in self._unique_calls or (call_id, arguments) in self._calls
+        return False
+
+
+def _structure(value: dict[Any, Any]) -> dict[Any, Any]:
+    """A message or a call, in LangChain's or OpenAI's spelling, without what it says."""
+    kept: dict[Any, Any] = {}
+    for key, item in value.items():
+        if key in _STRUCTURE:
+            kept[key] = item
+        elif key in ("args", "arguments"):
+            kept[key] = {} if isinstance(item, dict) else "{}"
+        elif key == "function" and isinstance(item, dict):
+            kept[key] = _structure(item)
+        elif key in _CALLS and isinstance(item, list):
+            kept[key] = [_structure(call) for call in item if isinstance(call, dict)]
+    return kept
+
+
+def _rewritten(kind: str, data: bytes, change: Callable[[Any], Any]) -> bytes:
+    """Change a serialized value as plain data, without building any object that it names."""
+    if kind in ("null", "bytes", "bytearray"):
+        return data
+    if kind == "json":
+        plain = from_json(data)
+        return data if (changed := change(plain)) == plain else to_json(changed)
+    if kind != "msgpack":
+        raise FormatError(f"checkpoints stored as {kind!r} cannot be redacted; purge the thread")
+    try:
+        import ormsgpack
+    except ImportError:
+        raise InvalidInputError("redacting a thread needs chatledger's `langgraph` extra") from None
+
+    def repacked(data: bytes) -> bytes:
+        option = ormsgpack.OPT_NON_STR_KEYS
+        plain = ormsgpack.unpackb(
+            data, ext_hook=lambda code, inner: ormsgpack.Ext(code, repacked(inner)), option=option
+        )
+        return ormsgpack.packb(change(plain), option=option)
+
+    try:
+        return repacked(data)
+    except (ormsgpack.MsgpackDecodeError, ormsgpack.MsgpackEncodeError):
+        raise FormatError("a checkpoint cannot be read, so it cannot be redacted") from None

@@ -4,22 +4,36 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import and_, select
 
 from chatledger.db.schema import messages, sessions
 from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import InvalidInputError, NotFoundError
+from chatledger.formats.checkpoints import (
+    CHECKPOINTS,
+    CHUNKS,
+    REDACTED,
+    SHELLS,
+    VALUES,
+    Packed,
+    Redaction,
+    graph_id,
+    is_graph_summary,
+    unfold,
+)
 from chatledger.formats.shared.edits import redacted_fields
 from chatledger.models import Message
 from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, Int64, Text
 from chatledger.store.compaction import active_summary, settle
-from chatledger.store.conditions import after, of_session
+from chatledger.store.conditions import Condition, after, of_session, session_has
 from chatledger.store.methods import BaseRepository, Id, SessionRef, writes
-from chatledger.store.rows import locked_message, outline, outlines, place_of, rewrite
+from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
 from chatledger.store.sessions import SessionRow, lock_session, record_write
+from chatledger.store.state import is_thread, put_state, read_state
 from chatledger.store.variants import reach_of
 
 REMOVED = "[removed]"
+_VALUES_AT_ONCE = 100
 
 _c = messages.c
 
@@ -36,25 +50,34 @@ class RedactionMethods(BaseRepository):
     ) -> Message:
         """Put `text` in the place of all that a message said, for good, and return the message.
 
-        Its reasoning, media, calls' arguments and `extras` go, and so do its copies in forks and in
-        a framework's state. A summary that stood for it is emptied and deleted, which undoes that
-        compaction. Its place, its pairing with calls, its token counts and your `metadata` stay.
+        Its reasoning, media, calls' arguments and `extras` go, and so do its copies in forks, and
+        its other versions and copies in a LangGraph thread. A summary that stood for it is emptied
+        and deleted, which undoes that compaction. Its place, its pairing with calls, its token
+        counts and your `metadata` stay.
 
         The message or its session may be soft-deleted. A reply that is streaming is stopped.
         """
         scope = self._scope
         row = lock_session(scope, session, expected_version, include_deleted=True)
         message = locked_message(scope, row.session_id, message_id, load_media=False)
-        _redact(scope, row, message, text)
-        for fork, copy in _copies_in_forks(scope, message):
-            _redact(scope, fork, copy, text)
+        versions = _redact(scope, row, message, text)
+        first = min(versions, key=lambda version: version.message_id)
+        is_original = not first.inherited and is_thread(scope, row.session_id)
+        for version in versions:
+            for other, copy in _copies(scope, version, in_threads=is_original):
+                _redact(scope, other, copy, text)
         return locked_message(scope, row.session_id, message_id)
 
 
-def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> None:
+def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[Message]:
+    """Redact a message in one locked session, and return its versions as they were."""
     active_summary(scope, row)  # What it keeps cannot be told once it is deleted.
-    _empty(scope, row, message, text)
-    for summary in _summaries_of(scope, row, message):
+    versions = [message]
+    if is_thread(scope, row.session_id):
+        versions = _redact_thread(scope, row, message, text)
+    else:
+        _empty(scope, row, message, text)
+    for summary in (found for version in versions for found in _summaries_of(scope, row, version)):
         if summary.is_summary:
             _empty(scope, row, summary, REMOVED, deleted_at=summary.deleted_at or now_ms())
         elif any(part.is_summary for part in summary.parts):  # A provider's, beside its reply.
@@ -63,6 +86,7 @@ def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> None:
             _empty(scope, row, summary, REMOVED)
     stamp = settle(scope, row) if row.compacted_at else 0
     record_write(scope, row, edited=True, quiet=True, compacted_at=stamp, written_at=now_ms())
+    return versions
 
 
 def _empty(scope: Scope, row: SessionRow, message: Message, text: str, **changes: Any) -> None:
@@ -92,18 +116,94 @@ def _leads_to(scope: Scope, row: SessionRow, found: Any, position: int) -> bool:
     return True
 
 
-def _copies_in_forks(scope: Scope, message: Message) -> Iterator[tuple[SessionRow, Message]]:
-    """A fork's copy has another id, but the position and the time of the original."""
-    is_copy = _c.position == message.position, _c.created_at == message.created_at, _c.inherited
+def _copies(
+    scope: Scope, message: Message, *, in_threads: bool
+) -> Iterator[tuple[SessionRow, Message]]:
+    """A message's copies in forks and, if `in_threads`, in what the saver's `copy_thread` made."""
+    is_copy = and_(_c.created_at == message.created_at, _c.inherited)
+    has_copy = session_has(and_(is_copy, _c.message_id == message.message_id))
     sources = [message.session_id]
-    for source in sources:  # The list grows by the forks of each.
-        made_from = owned(sessions), sessions.c.forked_from_session_id == source
-        for fork_id in sorted({*scope.scalars(select(sessions.c.session_id).where(*made_from))}):
+    for source in sources:  # The list grows by the copies of each.
+        made_from = sessions.c.forked_from_session_id == source
+        if in_threads and source == message.session_id:
+            made_from |= has_copy & (sessions.c.session_id != source)
+        made = scope.scalars(select(sessions.c.session_id).where(owned(sessions), made_from))
+        for session_id in sorted(set(made).difference(sources)):
             try:
-                fork = lock_session(scope, fork_id, include_deleted=True)
+                row = lock_session(scope, session_id, include_deleted=True)
             except NotFoundError:  # Its purge has begun.
                 continue
-            sources += [fork_id] * (fork_id not in sources)
-            for copy in outlines(scope, of_session(fork_id), *is_copy):
-                if (copy.role, copy.is_summary) == (message.role, message.is_summary):
-                    yield fork, locked_message(scope, fork_id, copy.message_id, load_media=False)
+            sources.append(session_id)
+            found = _each_message(scope, session_id, is_copy)
+            yield from ((row, copy) for copy in list(found) if _is_copy(copy, message))
+
+
+def _is_copy(copy: Message, message: Message) -> bool:
+    """A fork keeps positions, and a thread's copy ids. A graph may move its messages later."""
+    if (copy.role, copy.is_summary) != (message.role, message.is_summary):
+        return False
+    is_named_alike = graph_id(message) and graph_id(message) == graph_id(copy)
+    is_in_place = copy.position == message.position and graph_id(copy) == graph_id(message)
+    return bool(copy.message_id == message.message_id or is_named_alike or is_in_place)
+
+
+def _each_message(scope: Scope, session_id: int, *which: Condition) -> Iterator[Message]:
+    found = pages(scope, of_session(session_id), *which, locked=True, load_media=False)
+    return (message for page in found for message, _ in page)
+
+
+def _redact_thread(scope: Scope, row: SessionRow, message: Message, text: str) -> list[Message]:
+    """Redact all versions of a graph's message, and the graph's summaries of it, state included."""
+    versions, summaries, other_calls = [], [], set[str]()
+    for other in _each_message(scope, row.session_id):
+        if _is_version(other, message):
+            versions.append(other)
+        else:
+            other_calls.update(call.id for call in other.tool_calls)
+            summaries += [other] * is_graph_summary(other)
+    # A summary that shares the line with the message has kept it, and does not stand for it.
+    first = min((version.created_at, version.message_id) for version in versions)
+    is_aside = all(version.aside for version in versions)
+    summaries = [
+        s for s in summaries if (s.created_at, s.message_id) > first and (is_aside or s.aside)
+    ]
+    own_calls = {call.id for version in versions for call in version.tool_calls} - other_calls
+    for said, instead in (versions, text), (summaries, REMOVED):
+        for one in said:
+            _empty(scope, row, one, instead)
+        if said:
+            _redact_state(scope, row.session_id, said, instead, own_calls)
+    return versions
+
+
+def _is_version(other: Message, message: Message) -> bool:
+    if other.message_id == message.message_id:
+        return True
+    if not (name := graph_id(message)):
+        return False
+    # A graph may have stored it before a reducer gave it its id.
+    is_earlier = other.aside and not graph_id(other) and other.role == message.role
+    return graph_id(other) == name or bool(is_earlier and other.text and other.text == message.text)
+
+
+def _redact_state(
+    scope: Scope, session_id: int, said: list[Message], text: str, own_calls: set[str]
+) -> None:
+    def read(*names: str, **options: Any) -> dict[str, Any]:
+        return read_state(scope, session_id, names, always=True, locked=True, **options)
+
+    # The saver reads this, so that neither a run in progress nor a client stores the text again.
+    redacted = dict(read(REDACTED).get(REDACTED, ())) | {m.message_id: graph_id(m) for m in said}
+    shells = dict.fromkeys(f"{SHELLS}{message.message_id}" for message in said)
+    put_state(scope, session_id, shells | {REDACTED: list(redacted.items())})
+    chunks = {name.removeprefix(CHUNKS): chunk for name, chunk in read(prefix=CHUNKS).items()}
+    redaction = Redaction([(message.message_id, message) for message in said], text, own_calls)
+    for prefix in CHECKPOINTS, VALUES, SHELLS:
+        before = None
+        while page := read(prefix=prefix, before=before, last=_VALUES_AT_ONCE):
+            before, changed = next(iter(page)), {}
+            for name, stored in page.items():
+                packed = Packed.parse(stored)
+                if (clean := redaction.of(packed, list(unfold(packed.ids, chunks)))) != packed:
+                    changed[name] = bytes(clean)
+            put_state(scope, session_id, changed)

@@ -14,10 +14,17 @@ from chatledger.db.keys import required
 from chatledger.db.schema import sessions, state
 from chatledger.db.scope import Dialect, Scope, in_session, now_ms, plain_sql, refuse_without_keys
 from chatledger.errors import InvalidInputError
+from chatledger.formats.checkpoints import PREFIX
 from chatledger.models.messages import MAX_INT64, Int64, Key, Owner
 from chatledger.store.conditions import PAGE_SIZE, live_session_id, starts_with
 from chatledger.store.methods import BaseRepository, SessionRef, StateValue, operation, reads
-from chatledger.store.sessions import check_version, find_session, lock_session, put_columns
+from chatledger.store.sessions import (
+    check_version,
+    current_read,
+    find_session,
+    lock_session,
+    put_columns,
+)
 
 OF_OWNER = 0  # The session id under which an owner's own state is kept.
 _BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
@@ -128,10 +135,11 @@ def read_state(
     version: int | None = None,
     *,
     always: bool = False,
+    locked: bool = False,
 ) -> dict[str, Any]:
     """Of `OF_OWNER` or a session. Unless `always`, one deleted or at another `version` has none."""
     by_key = None if always or session == OF_OWNER else isinstance(session, str)
-    query = _reading(by_key, bool(names), prefix, before is not None)
+    query = current_read(scope, _reading(by_key, bool(names), prefix, before is not None), locked)
     size = MAX_INT64 if last is None else last
     given = {"session": session, "before": before, "size": size, "expected": version}
     rows: list[Any] = []
@@ -155,6 +163,14 @@ def _reading(by_key: bool | None, named: bool, prefix: str | None, bounded: bool
     if bounded:
         query = query.where(name < bindparam("before"))
     return query.order_by(name.desc()).limit(PAGE_SIZE)
+
+
+def is_thread(scope: Scope, session_id: int) -> bool:
+    """Whether LangGraph's saver keeps a thread in this locked session."""
+    query = select(state.c.name).where(
+        in_session(state, session_id), starts_with(state.c.name, PREFIX)
+    )
+    return bool(scope.scalars(current_read(scope, query.limit(1))))
 
 
 def _batches(names: list[str]) -> list[list[str]]:

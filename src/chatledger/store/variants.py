@@ -77,7 +77,7 @@ from chatledger.store.sessions import (
     record_write,
     to_session,
 )
-from chatledger.store.state import put_state, state_bytes
+from chatledger.store.state import is_thread, put_state, state_bytes
 
 CURRENT, COMPACTION = 0, -1  # Values of `within`.
 _c = messages.c
@@ -182,6 +182,7 @@ def branch(
 ) -> Session:
     row = lock_session(scope, session, version)
     first = _spoken(line_outline(scope, row.session_id, message_id))
+    refuse_on_thread(scope, row)
     return to_session(record_write(scope, row, edited=_branch_at(scope, row, first)))
 
 
@@ -191,9 +192,18 @@ def switch_variant(
     row = lock_session(scope, session, version)
     if not (line := _spoken(outline(scope, row.session_id, message_id, VISIBLE)).line):
         return to_session(row._mapping)
+    refuse_on_thread(scope, row)
     edited = _switch_to(scope, row, line)
     stamp = settle(scope, row) if edited else row.compacted_at
     return to_session(record_write(scope, row, edited=edited, compacted_at=stamp))
+
+
+def refuse_on_thread(scope: Scope, row: SessionRow) -> None:
+    if is_thread(scope, row.session_id):
+        raise InvalidInputError(
+            "this session is a LangGraph thread, whose state would not follow:"
+            " use the graph's time travel, the saver's `copy_thread`, or `rewind`"
+        )
 
 
 def _spoken(found: Any) -> Any:

@@ -33,10 +33,12 @@ from chatledger.integrations.kit import (
     finish_reason,
     inline,
     is_redacted,
+    parse_data_url,
     placed,
     redacted_thinking,
     responses_ending,
     stated_cost,
+    to_data_url,
     translated,
 )
 
@@ -251,7 +253,6 @@ _SIGNERS = {
     "google_genai": "gemini",
     "google_vertexai": "gemini",
 }
-_DATA_URL = re.compile(r"data:([^,]+);base64,(.+)", re.DOTALL)
 
 
 def _read_block(block: Any, role: str, provider: str, notes: Notes) -> ContentPart:
@@ -322,9 +323,10 @@ def _read_media(rest: Json) -> ContentPart | None:
     data = _take(rest, "data", "base64", "data", "source.data", "input_audio.data")
     places = "url", "image_url", "image_url.url", "source.url", "file_data", "file.file_data"
     url = _take(dict(rest), "url", *places)
-    if not data and (match := _DATA_URL.fullmatch(url)) and mime_type in ("", match[1]):
+    held = parse_data_url(url)
+    if not data and held[1] and url == to_data_url(*held) and mime_type in ("", held[0]):
         _take(rest, "data_url", *places)
-        mime_type, data = match.groups()
+        mime_type, data = held
     if rest["type"] == "input_audio" and data:
         mime_type = f"audio/{rest['input_audio'].get('format')}"
     part: ContentPart

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from langchain.agents.middleware.types import (
     PrivateStateAttr,
 )
 from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.runtime import Runtime
@@ -39,6 +41,14 @@ _LONGEST_KEY = 255
 _ILLEGAL = re.compile("[\0\ud800-\udfff]")
 
 
+# The repositories in which a middleware gives each run an owner.
+_SHARED = weakref.WeakSet[Repository | AsyncRepository]()
+_KEEP_APART = (
+    "ChatLedgerMiddleware keeps users apart, but this saver would give them all the same threads:"
+    ' use `agent.copy({"checkpointer": agent.checkpointer.for_owner(user)})` for each request'
+)
+
+
 class ConversationKeeper(ABC):
     """A checkpointer that saves the messages itself. The middleware has it do so, not in the
     background as usual but before the model's context is read."""
@@ -46,18 +56,25 @@ class ConversationKeeper(ABC):
     repository: Repository | AsyncRepository
 
     @abstractmethod
-    def put_conversation(self, thread_id: str, messages: Sequence[Any], checkpoint_id: str) -> int:
+    def put_conversation(
+        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
+    ) -> int:
         """Make a checkpoint's messages the session's current line, and return the session's id."""
 
     @abstractmethod
     async def aput_conversation(
-        self, thread_id: str, messages: Sequence[Any], checkpoint_id: str
+        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
     ) -> int: ...
+
+    def refuse_if_shared(self) -> None:
+        """A graph reads and writes its checkpoint before any middleware could object."""
+        if self.repository in _SHARED:
+            raise InvalidInputError(_KEEP_APART)
 
 
 class _State(AgentState[Any]):
-    # The id of the last message that was saved, and its position in the session.
-    chatledger_saved: NotRequired[Annotated[tuple[str, int], PrivateStateAttr]]
+    # The id of the last message that was saved, its position, and its session's id.
+    chatledger_saved: NotRequired[Annotated[tuple[str, int, int], PrivateStateAttr]]
 
 
 class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
@@ -83,6 +100,8 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
         inspect.signature(repository.get_context).bind("", **context_options)  # A typo fails now.
         if not (owner is None or callable(owner)):
             raise InvalidInputError("`owner` is a function; for one owner, use `for_owner`")
+        if owner:
+            _SHARED.add(repository)
         self._repository, self._session, self._owner = repository, session, owner
         self._types, self._context_options = tuple(types), context_options
 
@@ -147,12 +166,10 @@ def _save(
     state: Any,
     runtime: Runtime[Any],
 ) -> Update:
-    if found := _keeper(repository, session, runtime):
-        keeper, thread_id, checkpoint_id = found
-        saved_in = keeper.put_conversation(thread_id, messages, checkpoint_id)
-        if is_session(repository, session, saved_in):
-            return None
-    return save(repository, session, messages, state)
+    kept_in = 0
+    if (keeper := _keeper(repository, session)) and (run := runtime.execution_info):
+        kept_in = keeper.put_conversation(get_config(), messages, run.checkpoint_id)
+    return _save_new(repository, session, messages, state, kept_in)
 
 
 async def _asave(
@@ -162,52 +179,36 @@ async def _asave(
     state: Any,
     runtime: Runtime[Any],
 ) -> Update:
-    if found := _keeper(repository, session, runtime):
-        keeper, thread_id, checkpoint_id = found
-        saved_in = await keeper.aput_conversation(thread_id, messages, checkpoint_id)
-        if await awaited(is_session, repository, session, saved_in):
-            return None
-    return await awaited(save, repository, session, messages, state)
+    kept_in = 0
+    if (keeper := _keeper(repository, session)) and (run := runtime.execution_info):
+        kept_in = await keeper.aput_conversation(get_config(), messages, run.checkpoint_id)
+    return await awaited(_save_new, repository, session, messages, state, kept_in)
 
 
 def _keeper(
-    repository: Repository | AsyncRepository, session: int | str, runtime: Runtime[Any]
-) -> tuple[ConversationKeeper, str, str] | None:
-    """The run's checkpointer, thread and checkpoint, if that may save to the same session."""
-    keeper, run = get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER), runtime.execution_info
-    if isinstance(keeper, ConversationKeeper) and keeper.repository.owner == repository.owner:
-        thread_id = str(get_config()["configurable"]["thread_id"])
-        if run and (session == thread_id or isinstance(session, int)):
-            return keeper, thread_id, run.checkpoint_id
-    return None
+    repository: Repository | AsyncRepository, session: int | str
+) -> ConversationKeeper | None:
+    """The run's checkpointer, if that may save to the same session."""
+    place = get_config()["configurable"]
+    if not isinstance(keeper := place.get(CONFIG_KEY_CHECKPOINTER), ConversationKeeper):
+        return None
+    if keeper.repository.owner != repository.owner:
+        if not keeper.repository.owner:  # So the next user's run is refused before it reads.
+            _SHARED.add(keeper.repository)
+        raise InvalidInputError(_KEEP_APART)
+    return keeper if session == str(place["thread_id"]) or isinstance(session, int) else None
 
 
-def _calls_tools(state: _State) -> bool:
-    replies = (message for message in reversed(state["messages"]) if isinstance(message, AIMessage))
-    return bool((reply := next(replies, None)) and reply.tool_calls)
-
-
-def _with_update(
-    response: ModelResponse[Any], request: ModelRequest[Any], update: Update
-) -> ExtendedModelResponse[Any]:
-    # A cached reply repeats its id, and the graph would write it over the earlier message.
-    taken = {message.id for message in request.state["messages"]}
-    result = [m.model_copy(update={"id": None}) if m.id in taken else m for m in response.result]
-    return ExtendedModelResponse(replace(response, result=result), Command(update=update))
-
-
-def is_session(repository: Repository, session: int | str, session_id: int) -> bool:
-    """Whether a keeper has saved to this session. Ids are random, so another database's differ."""
-    with suppress(NotFoundError):
-        return repository.get_session(session).session_id == session_id
-    return False
-
-
-def save(
-    repository: Repository, session: int | str, messages: Sequence[AnyMessage], state: Any
+def _save_new(
+    repository: Repository, session: int | str, messages: list[AnyMessage], state: Any, kept_in: int
 ) -> Update:
-    """Save what follows the last saved message, and return the change to the graph's state."""
-    last_id, last_position = state.get("chatledger_saved", ("", 0))
+    """Save what follows the last saved message, and return the change to the graph's state.
+
+    There is nothing to do if a keeper has `kept_in` this session. Another database's ids differ.
+    """
+    if kept_in and _is_session(repository, session, kept_in):
+        return None
+    last_id, last_position, *began_in = state.get("chatledger_saved", ("", 0))
     ids = [message.id for message in messages]
     new = messages[ids.index(last_id) + 1 :] if last_id in ids else messages
     # The store still has the messages that the graph's own summary stands for.
@@ -216,11 +217,20 @@ def save(
         return None
     pairs = zip(decode(new), new, strict=True)
     drafts = [Message.from_model(chat, key=key_for(source.id)) for chat, source in pairs]
+    if began_in and drafts[-1].role in ("assistant", "tool"):
+        [session] = began_in  # A run goes on only where it began, and brings no deleted chat back.
     if last_id in ids and drafts[0].role == "assistant":
         stored = _append_reply(repository, session, drafts.pop(0), after=last_position)
     if drafts:
         stored = _append_input(repository, session, drafts)
-    return {"chatledger_saved": (new[-1].id, stored.position)} if new[-1].id else None
+    saved = new[-1].id, stored.position, stored.session_id
+    return {"chatledger_saved": saved} if new[-1].id else None
+
+
+def _is_session(repository: Repository, session: int | str, session_id: int) -> bool:
+    with suppress(NotFoundError):
+        return repository.get_session(session).session_id == session_id
+    return False
 
 
 def _append_reply(
@@ -265,3 +275,17 @@ def key_for(message_id: str | None) -> str | None:
     if message_id and (len(message_id) > _LONGEST_KEY or _ILLEGAL.search(message_id)):
         return hashlib.sha256(message_id.encode(errors="surrogatepass")).hexdigest()
     return message_id or None
+
+
+def _calls_tools(state: _State) -> bool:
+    replies = (message for message in reversed(state["messages"]) if isinstance(message, AIMessage))
+    return bool((reply := next(replies, None)) and reply.tool_calls)
+
+
+def _with_update(
+    response: ModelResponse[Any], request: ModelRequest[Any], update: Update
+) -> ExtendedModelResponse[Any]:
+    # A cached reply repeats its id, and the graph would write it over the earlier message.
+    taken = {message.id for message in request.state["messages"]}
+    result = [m.model_copy(update={"id": None}) if m.id in taken else m for m in response.result]
+    return ExtendedModelResponse(replace(response, result=result), Command(update=update))

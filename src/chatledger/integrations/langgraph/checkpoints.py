@@ -21,6 +21,7 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.constants import TASKS
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
@@ -31,6 +32,7 @@ from chatledger.integrations.langgraph.threads import Change, Thread, make_chang
 # The mark sorts before every character of an id, and a checkpoint after its writes. So going down
 # the names gives the newest checkpoint, its writes, and then the one before.
 _MARK, ITSELF = "!", "~"
+DELETED: Any = {"chatledger_deleted": True}
 _LARGEST_PAGE = 1000
 _ANCESTORS = 100  # So many are read at once.
 
@@ -71,6 +73,11 @@ class Record:
     @property
     def id(self) -> str:
         return self.checkpoint["id"]
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether only its writes and values remain, for a later checkpoint's `DeltaChannel`."""
+        return self.metadata == DELETED
 
     def value_names(self, channels: Iterable[str] | None = None) -> dict[str, str]:
         """Where the channels' values are, if they have any."""
@@ -134,7 +141,10 @@ def ancestors(thread: Thread, namespace: str, first_id: str | None) -> Iterator[
 
 
 def get_tuple(thread: Thread, config: RunnableConfig) -> CheckpointTuple | None:
-    if not (found := _asked_for(thread, config)):
+    found = _asked_for(thread, config)
+    if thread.run:
+        thread.run.session_id = thread.memory.session_id
+    if not found or found.is_deleted:
         return None
     stored = thread.values(names := set(found.value_names().values()))
     if not found.namespace:
@@ -144,11 +154,8 @@ def get_tuple(thread: Thread, config: RunnableConfig) -> CheckpointTuple | None:
 
 def _asked_for(thread: Thread, config: RunnableConfig) -> Record | None:
     """The checkpoint of a call. As a rule one statement reads it and confirms the memory."""
-    namespace, checkpoint_id, memory = (
-        namespace_of(config),
-        get_checkpoint_id(config),
-        thread.memory,
-    )
+    namespace, checkpoint_id = namespace_of(config), get_checkpoint_id(config)
+    memory = thread.memory
     if memory.session_id and not checkpoint_id:
         with suppress(ConflictError, NotFoundError):
             return next(records(thread, namespace, page=2, expected_version=memory.version), None)
@@ -177,7 +184,8 @@ def select(
     matching = (
         record
         for record in found
-        if (not only or record.id == only)
+        if not record.is_deleted
+        and (not only or record.id == only)
         and (not before or record.id < before)
         and all(record.metadata.get(key) == value for key, value in wanted.items())
     )
@@ -261,6 +269,24 @@ def paths_to_values(
     return paths, values
 
 
+def replayed_by(thread: Thread, record: Record) -> list[Record]:
+    """The ancestors without which a checkpoint's `DeltaChannel`s would lose something.
+
+    The metadata that names those channels is in beta, and may be missing. So any channel counts
+    that has no value here, but has been written since its last one.
+    """
+    named = record.metadata.get("counters_since_delta_snapshot", ())
+    channels = [c for c in record.value_names() if ":" not in c and c != TASKS]  # Not the edges.
+    paths, _ = paths_to_values(thread, record.namespace, record.id, channels)
+
+    def is_written(channel: str, path: list[Record]) -> bool:
+        calls = (thread.parsed(call) for earlier in path[1:] for call in earlier.writes.values())
+        return any(channel in write for _, _, writes in calls for write in writes)
+
+    needed = (path for c, path in paths.items() if c in named or is_written(c, path))
+    return max(needed, key=len, default=[])
+
+
 def put(
     thread: Thread,
     config: RunnableConfig,
@@ -313,7 +339,12 @@ def put_writes(
     checkpoint_id = config["configurable"]["checkpoint_id"]
     name = name_of(namespace_of(config), checkpoint_id, call_id)
     call = task_id, task_path, [{channel: value} for channel, value in writes]
-    make_change(thread, checkpoint_id, lambda change: change.pack(name, call))
+
+    def build(change: Change) -> None:
+        change.replaces_redacted = not (thread.run or thread.created_at)  # By `update_state`.
+        change.pack(name, call)
+
+    make_change(thread, checkpoint_id, build)
 
 
 def show(thread: Thread, messages: Sequence[Any], checkpoint_id: str) -> int:

@@ -8,20 +8,29 @@ message without what its row holds.
 
 import copy
 import dataclasses
+import json
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    RemoveMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, Interrupt, Overwrite, Send
 from pydantic import BaseModel
 
 from chatledger import ChatMessage, FormatError, Message
-from chatledger.integrations.kit import flatten
+from chatledger.integrations.kit import flatten, trusted
 from chatledger.integrations.langchain import decode, encode
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -81,6 +90,14 @@ def _emptied(value: object) -> object:
     return next((kind() for kind in (str, list, dict) if isinstance(value, kind)), None)
 
 
+def _blank(message: BaseMessage) -> BaseMessage:
+    """A message of the same class that says nothing."""
+    required = [name for name, field in type(message).model_fields.items() if field.is_required()]
+    given = {name: getattr(message, name, None) for name in required}
+    fields = {n: type(v)() if type(v) in ATOMS else _emptied(v) for n, v in given.items()}
+    return type(message).model_construct(**fields)
+
+
 def is_same(one: BaseMessage, other: BaseMessage) -> bool:
     """Like `==`, but several times quicker, and not upset by arrays or NaN."""
     if type(one) is not type(other):
@@ -106,16 +123,13 @@ def _comparable(value: Any) -> Any:
 def duplicate(message: BaseMessage) -> BaseMessage:
     """A deep copy, several times quicker than pydantic's. Each turn copies the whole history."""
     extra, private = message.__pydantic_extra__, message.__pydantic_private__
-    twin = object.__new__(type(message))
-    twin.__setstate__(
-        {
-            "__dict__": _copied(message.__dict__),
-            "__pydantic_extra__": _copied(extra) if extra else {},
-            "__pydantic_fields_set__": message.__pydantic_fields_set__.copy(),
-            "__pydantic_private__": private and _copied(private),
-        }
+    return trusted(
+        type(message),
+        _copied(message.__dict__),
+        __pydantic_extra__=_copied(extra) if extra else {},
+        __pydantic_fields_set__=message.__pydantic_fields_set__.copy(),
+        __pydantic_private__=private and _copied(private),
     )
-    return twin
 
 
 def _copied(value: Any) -> Any:
@@ -130,8 +144,9 @@ def _copied(value: Any) -> Any:
     return twin
 
 
-# How a message was spelled if it came as a dict: its keys, and the values that the message lacks.
-Spelling = tuple[list[str], dict[str, Any]] | None
+# How a message was spelled, if not as itself: a dict's keys, or None for an `AIMessageChunk`, and
+# the values that the message lacks.
+Spelling = tuple[list[str] | None, dict[str, Any]] | None
 
 _ROLES = {"human": "user", "ai": "assistant"}
 _ENVELOPES = (Send, Overwrite, Command, Interrupt)
@@ -144,6 +159,7 @@ class Hollower:
         self._refer, self._messages_key = refer, messages_key
         self.token = secrets.token_hex(6)
         self.ids: list[int] = []
+        self._blanks: list[BaseMessage | None] = []  # For each id, unless a list can do without.
 
     def hollow(self, value: Any, is_chat: bool = False) -> Any:
         """`value` with markers. Where `is_chat`, a dict with a role and content is a message."""
@@ -153,47 +169,51 @@ class Hollower:
         message, spelling = _as_message(value, is_chat)
         if message is not None:
             self.ids += self._refer([message])
+            self._blanks.append(_blank(message))
             return {self.token: ["one", count, spelling, [] if is_chat else None]}
         hollowed = self._inside(value, is_chat)
         return hollowed if len(self.ids) > count else value
 
     def _inside(self, value: Any, is_chat: bool) -> Any:
         if isinstance(value, dict):
-            return {
-                key: self.hollow(item, is_chat or key == self._messages_key)
-                for key, item in value.items()
-            }
+            key = self._messages_key
+            return {name: self.hollow(item, is_chat or name == key) for name, item in value.items()}
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return value._make(self.hollow(item, is_chat) for item in value)
-        if isinstance(value, list | tuple):
-            return self._items(value, is_chat)
-        fields = {
-            name: hollowed
-            for name, item in _fields(value).items()
-            if (hollowed := self.hollow(item, is_chat or name == self._messages_key)) is not item
-        }
+        for kind in (list, tuple, deque):
+            if isinstance(value, kind):
+                return kind(self._items(list(value), is_chat, is_tuple=kind is tuple))
+        given = _fields(value)
+        fields = {n: v for n, v in self._inside(given, is_chat).items() if v is not given[n]}
+        if not fields:
+            return value
         # Beside the object and not in it, since its class may check what it is given.
-        emptied = _with_fields(value, {name: [] for name in fields}) if fields else value
-        return {self.token: ["object", emptied, fields]}
+        is_envelope = isinstance(value, _ENVELOPES)
+        blanks = {
+            name: [] if is_envelope or type(item) is list else fill(item, self.token, self._blanks)
+            for name, item in fields.items()
+        }
+        return {self.token: ["object", _with_fields(value, blanks), fields]}
 
-    def _items(self, items: Sequence[Any], is_chat: bool) -> list[Any]:
+    def _items(self, items: list[Any], is_chat: bool, is_tuple: bool) -> list[Any]:
+        def run(messages: list[Any], ids: Iterable[int], spelling: Spelling) -> dict[str, Any]:
+            self._blanks += map(_blank, messages) if is_tuple else [None] * len(messages)
+            self.ids += islice(ids, len(messages))
+            return {self.token: ["run", len(self.ids) - len(messages), spelling, len(messages)]}
+
         kinds = set(map(type, items))
-        if kinds and all(map(_is_message_class, kinds)):  # A long conversation, the quick way.
-            self.ids += self._refer(list(items))
-            return [{self.token: ["run", len(self.ids) - len(items), None, len(items)]}]
         if kinds <= ATOMS:
-            return list(items)
-        found = [_as_message(item, is_chat) for item in items]
-        ids = iter(self._refer([message for message, _ in found if message is not None]))
-        hollowed, index = [], 0
+            return items
+        if all(map(_is_stored_as_it_is, kinds)):  # A long conversation, the quick way.
+            return [run(items, self._refer(items), None)]
+        found = [(*_as_message(item, is_chat), item) for item in items]
+        ids = iter(self._refer([message for message, _, _ in found if message is not None]))
+        hollowed = []
         for (is_other, spelling), group in groupby(found, lambda one: (one[0] is None, one[1])):
-            count = len(list(group))
             if is_other:
-                hollowed += [self.hollow(item, is_chat) for item in items[index : index + count]]
+                hollowed += [self.hollow(item, is_chat) for _, _, item in group]
             else:
-                hollowed.append({self.token: ["run", len(self.ids), spelling, count]})
-                self.ids += [next(ids) for _ in range(count)]
-            index += count
+                hollowed.append(run([message for message, _, _ in group], ids, spelling))
         return hollowed
 
 
@@ -205,8 +225,9 @@ def fill(value: Any, token: str, messages: Sequence[BaseMessage | None]) -> Any:
             return marked(*value[token]) if token in value else {k: walk(value[k]) for k in value}
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return value._make(map(walk, value))
-        if isinstance(value, list):
-            return [one for item in value for one in (walk(item) if is_run(item) else [walk(item)])]
+        if isinstance(value, list | tuple | deque):
+            groups = (walk(item) if is_run(item) else [walk(item)] for item in value)
+            return type(value)(chain.from_iterable(groups))
         return value
 
     def is_run(item: Any) -> bool:
@@ -232,41 +253,54 @@ def _as_message(value: Any, is_chat: bool) -> tuple[BaseMessage | None, Spelling
                 rest = {key: item for key, item in value.items() if known.get(key, ...) != item}
                 if not isinstance(message, RemoveMessage):
                     return message, (list(value), rest)
-    elif _is_message_class(type(value)):
+    elif _is_stored_as_it_is(type(value)):
         return value, None
+    elif type(value) is AIMessageChunk:  # It shares its row with what `add_messages` makes of it.
+        calls = [call | {"args": None} for call in value.tool_call_chunks]
+        rest = {"chunk_position": value.chunk_position, "tool_call_chunks": calls}
+        return message_chunk_to_message(value), (None, rest)
     return None, None
 
 
-def _is_message_class(kind: type) -> bool:
-    return issubclass(kind, BaseMessage) and not issubclass(kind, RemoveMessage)
+def _is_stored_as_it_is(kind: type) -> bool:
+    is_said = issubclass(kind, BaseMessage) and not issubclass(kind, RemoveMessage)
+    return is_said and kind is not AIMessageChunk
 
 
 def _as_dict(message: BaseMessage) -> dict[str, Any]:
-    return {"role": _ROLES.get(message.type, message.type), **vars(message)}
+    role = _ROLES.get(message.type, message.type)
+    return {**message.additional_kwargs, "role": role, **vars(message)}
 
 
-def _spelled(message: BaseMessage, keys: list[str], rest: dict[str, Any]) -> dict[str, Any]:
-    known = _as_dict(message) | rest
-    return {key: known.get(key) for key in keys}
+def _spelled(message: BaseMessage, keys: list[str] | None, rest: dict[str, Any]) -> Any:
+    if keys is not None:
+        known = _as_dict(message) | rest
+        return {key: known.get(key) for key in keys}
+    fields = dict(message) | rest | {"type": "AIMessageChunk"}
+    texts = {(c["id"], c["name"]): json.dumps(c["args"], default=str) for c in fields["tool_calls"]}
+    texts |= {(c["id"], c["name"]): c["args"] for c in fields["invalid_tool_calls"]}
+    calls = [c | {"args": texts.get((c["id"], c["name"]))} for c in rest["tool_call_chunks"]]
+    return AIMessageChunk.model_construct(**fields | {"tool_call_chunks": calls})
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """The fields of an object that can be emptied while it is stored."""
+    """The fields that the serializer would store of an object."""
     if isinstance(value, Send):
         return {"arg": value.arg}
     if isinstance(value, BaseModel):
-        fields = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        return {}
-    is_envelope = isinstance(value, _ENVELOPES)
-    return {name: item for name, item in fields.items() if is_envelope or isinstance(item, list)}
+        stored = {name for name, field in type(value).model_fields.items() if not field.exclude}
+        return {n: v for n, v in vars(value).items() if n in stored} | (value.model_extra or {})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
 
 
 def _with_fields(value: Any, fields: dict[str, Any]) -> Any:
     if isinstance(value, dict):  # The serializer gives this for a class that it may not rebuild.
         return value | fields
+    if isinstance(value, BaseModel):  # Its validation would have made tuples of these lists.
+        tuples = {n: tuple(fields[n]) for n in fields if type(getattr(value, n, None)) is tuple}
+        return value.model_copy(update=fields | tuples)
     changed = copy.copy(value)
     for name, item in fields.items():
         object.__setattr__(changed, name, item)

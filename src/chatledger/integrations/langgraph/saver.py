@@ -6,6 +6,7 @@ Each method runs one function of a `Thread`, here or on an event loop.
 import asyncio
 import copy
 import secrets
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -39,7 +40,7 @@ from chatledger import (
     Repository,
 )
 from chatledger.formats.checkpoints import CHECKPOINTS, PREFIX, VALUES, Packed
-from chatledger.integrations.kit import awaited, check_repository, each_session
+from chatledger.integrations.kit import awaited, check_repository, each_session, in_transaction
 from chatledger.integrations.langchain.middleware import ConversationKeeper
 from chatledger.integrations.langgraph import checkpoints
 from chatledger.integrations.langgraph.checkpoints import ITSELF, Record, name_of, namespace_of
@@ -93,10 +94,12 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         return f"{int(str(current or 0).partition('.')[0]) + 1:032}.{secrets.token_hex(6)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._run(_thread_id(config), checkpoints.get_tuple, config)
+        self._cache.begin_run(config, *self._name(config), None)
+        return self._run(config, checkpoints.get_tuple, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._arun(_thread_id(config), checkpoints.get_tuple, config)
+        self._cache.begin_run(config, *self._name(config), asyncio.get_running_loop())
+        return await self._arun(config, checkpoints.get_tuple, config)
 
     def list(
         self,
@@ -108,8 +111,8 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
     ) -> Iterator[CheckpointTuple]:
         asked = _Listing(config, filter, before, limit)
         for thread_id in asked.threads or _session_keys(self._sync_repository()):
-            for batch in self._run(thread_id, asked.batches):
-                yield from self._run(thread_id, checkpoints.load, thread_id, batch)
+            for batch in self._run(_config(thread_id), asked.batches):
+                yield from self._run(_config(thread_id), checkpoints.load, thread_id, batch)
 
     async def alist(
         self,
@@ -121,19 +124,21 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
     ) -> AsyncIterator[CheckpointTuple]:
         asked = _Listing(config, filter, before, limit)
         for thread_id in asked.threads or await awaited(_session_keys, self.repository):
-            for batch in await self._arun(thread_id, asked.batches):
-                for found in await self._arun(thread_id, checkpoints.load, thread_id, batch):
+            for batch in await self._arun(_config(thread_id), asked.batches):
+                for found in await self._arun(
+                    _config(thread_id), checkpoints.load, thread_id, batch
+                ):
                     yield found
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return self._run(_thread_id(config), checkpoints.get_history, config, channels)
+        return self._run(config, checkpoints.get_history, config, channels)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._arun(_thread_id(config), checkpoints.get_history, config, channels)
+        return await self._arun(config, checkpoints.get_history, config, channels)
 
     def put(
         self,
@@ -143,7 +148,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         given = config, checkpoint, metadata, new_versions
-        return self._run(_thread_id(config), checkpoints.put, *given)
+        return self._run(config, checkpoints.put, *given)
 
     async def aput(
         self,
@@ -153,7 +158,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         given = config, checkpoint, metadata, new_versions
-        return await self._arun(_thread_id(config), checkpoints.put, *given)
+        return await self._arun(config, checkpoints.put, *given)
 
     def put_writes(
         self,
@@ -163,7 +168,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         task_path: str = "",
     ) -> None:
         given = config, writes, task_id, task_path
-        self._run(_thread_id(config), checkpoints.put_writes, *given, checkpoints.next_call())
+        self._run(config, checkpoints.put_writes, *given, checkpoints.next_call())
 
     async def aput_writes(
         self,
@@ -173,53 +178,53 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         task_path: str = "",
     ) -> None:
         given = config, writes, task_id, task_path
-        await self._arun(
-            _thread_id(config), checkpoints.put_writes, *given, checkpoints.next_call()
-        )
+        await self._arun(config, checkpoints.put_writes, *given, checkpoints.next_call())
 
-    def put_conversation(self, thread_id: str, messages: Sequence[Any], checkpoint_id: str) -> int:
-        return self._run(thread_id, checkpoints.show, messages, checkpoint_id)
+    def put_conversation(
+        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
+    ) -> int:
+        return self._run(config, checkpoints.show, messages, checkpoint_id)
 
     async def aput_conversation(
-        self, thread_id: str, messages: Sequence[Any], checkpoint_id: str
+        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
     ) -> int:
-        return await self._arun(thread_id, checkpoints.show, messages, checkpoint_id)
+        return await self._arun(config, checkpoints.show, messages, checkpoint_id)
 
     def delete_thread(self, thread_id: str) -> None:
         """Purge the thread's session, with all its messages."""
-        self._run(thread_id, _delete_thread)
+        self._run(_config(thread_id), _delete_thread)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._arun(thread_id, _delete_thread)
+        await self._arun(_config(thread_id), _delete_thread)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete these runs' checkpoints. This reads the checkpoints of all the owner's threads."""
         runs = _ids(run_ids, "run_ids")
         for key in _session_keys(self._sync_repository()) if runs else ():
-            self._run(key, _delete_for_runs, runs)
+            self._run(_config(key), _delete_for_runs, runs)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = _ids(run_ids, "run_ids")
         for key in await awaited(_session_keys, self.repository) if runs else ():
-            await self._arun(key, _delete_for_runs, runs)
+            await self._arun(_config(key), _delete_for_runs, runs)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Delete old checkpoints and keep the messages; with "delete", purge the sessions."""
         work = _pruning(strategy)
         for thread_id in _ids(thread_ids, "thread_ids"):
-            self._run(thread_id, work)
+            self._run(_config(thread_id), work)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         work = _pruning(strategy)
         for thread_id in _ids(thread_ids, "thread_ids"):
-            await self._arun(thread_id, work)
+            await self._arun(_config(thread_id), work)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy a thread to one without checkpoints. The copies' tokens don't count in `usage`."""
-        self._run(source_thread_id, _copy_thread, str(target_thread_id))
+        self._run(_config(source_thread_id), _copy_thread, str(target_thread_id))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._arun(source_thread_id, _copy_thread, str(target_thread_id))
+        await self._arun(_config(source_thread_id), _copy_thread, str(target_thread_id))
 
     def import_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
         """Copy a thread from another checkpointer, and return how many checkpoints were new."""
@@ -227,29 +232,44 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
             raise InvalidInputError("`source` is the old checkpointer, opened as for a graph")
         if isinstance(self.repository, AsyncRepository):
             raise InvalidInputError("`import_thread` needs a saver on a Repository")
-        return self._run(thread_id, _import_thread, source)
+        return self._run(_config(thread_id), _import_thread, source)
 
-    def _run(self, thread_id: object, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        repository, key = self._sync_repository(), str(thread_id)
-        with self._cache.lock(threading.Lock, repository.owner, key):
-            return self._with_thread(repository, key, work, *args, **kwargs)
+    def _name(self, config: RunnableConfig) -> tuple[str, str]:
+        """The owner and the key of a call's thread."""
+        self.refuse_if_shared()
+        if (thread_id := config.get("configurable", {}).get("thread_id")) is None:
+            raise InvalidInputError("give the run a `thread_id`")
+        return self.repository.owner, str(thread_id)
+
+    def _run(
+        self, config: RunnableConfig, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        name = self._name(config)
+        run = isinstance(self.repository, AsyncRepository) and self._cache.run_of(config, *name)
+        if run and run.loop and run.began_in != threading.get_ident():  # A sync node's subgraph.
+            call = self._arun(config, work, *args, **kwargs)
+            return asyncio.run_coroutine_threadsafe(call, run.loop).result()
+        with self._cache.lock(threading.Lock, *name):
+            return self._with_thread(self._sync_repository(), config, work, *args, **kwargs)
 
     async def _arun(
-        self, thread_id: object, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
+        self, config: RunnableConfig, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        key, loop = str(thread_id), asyncio.get_running_loop()
-        async with self._cache.lock(asyncio.Lock, self.repository.owner, key, loop):
-            return await awaited(self._with_thread, self.repository, key, work, *args, **kwargs)
+        async with self._cache.lock(asyncio.Lock, *self._name(config), asyncio.get_running_loop()):
+            return await awaited(self._with_thread, self.repository, config, work, *args, **kwargs)
 
     def _with_thread(
-        self, repository: Repository, key: str, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
+        self, repository: Repository, config: RunnableConfig, work: Callable[..., R], *args: Any
     ) -> R:
-        origins = self._cache.origins
-        with self._cache.borrowed(self.repository.owner, key) as memory:
-            if memory.serde not in (None, self.serde):
+        owner, key = self._name(config)
+        run = self._cache.run_of(config, owner, key)
+        if run and in_transaction(self.repository):
+            raise InvalidInputError("a graph saves in the background, so not in a transaction")
+        with self._cache.borrowed(owner, key) as memory:
+            is_of_run = not run or run.session_id in (0, memory.session_id)
+            if not is_of_run or memory.serde not in (None, self.serde):
                 memory.reset()
-            thread = Thread(repository, key, memory, origins, self.serde, self._messages_key)
-            return work(thread, *args, **kwargs)
+            return work(Thread(repository, key, memory, run, self.serde, self._messages_key), *args)
 
     def _sync_repository(self) -> Repository:
         if isinstance(self.repository, AsyncRepository):
@@ -280,13 +300,6 @@ class _Listing:
         return [found[i : i + _LISTED_AT_ONCE] for i in range(0, len(found), _LISTED_AT_ONCE)]
 
 
-def _thread_id(config: RunnableConfig) -> object:
-    thread_id = config.get("configurable", {}).get("thread_id")
-    if thread_id is None:
-        raise InvalidInputError("give the run a `thread_id`")
-    return thread_id
-
-
 def _ids(given: Sequence[str], name: str) -> set[str]:
     if isinstance(given, str):
         raise InvalidInputError(f"`{name}` is a list of ids")
@@ -314,21 +327,30 @@ def _keep_latest(thread: Thread) -> None:
     """Keep each namespace's newest checkpoint, and those that its `DeltaChannel`s replay."""
     found = list(checkpoints.records(thread)) if thread.find() else []
     kept = []
-    for namespace, (newest, *_) in groupby(found, lambda record: record.namespace):
-        replayed = newest.value_names(newest.metadata.get("counters_since_delta_snapshot", ()))
-        paths, _values = checkpoints.paths_to_values(thread, namespace, newest.id, replayed)
-        kept += [newest, *(record for path in paths.values() for record in path)]
-    _delete_others(thread, found, kept)
+    for _, (newest, *_older) in groupby(found, lambda record: record.namespace):
+        kept += [newest, *checkpoints.replayed_by(thread, newest)]
+    if doomed := _names(found) - _names(kept):
+        thread.repository.set_state(thread.memory.session_id, dict.fromkeys(doomed))
 
 
 def _delete_for_runs(thread: Thread, run_ids: Collection[str]) -> None:
+    """Checkpoints that another run's `DeltaChannel` replays are only marked as deleted."""
     found = list(checkpoints.records(thread)) if thread.find() else []
-    kept = [record for record in found if record.metadata.get("run_id") not in run_ids]
-    if len(kept) == len(found):
+    if not any(record.metadata.get("run_id") in run_ids for record in found):
         return
-    _delete_others(thread, found, kept)
+    kept = [r for r in found if not r.is_deleted and r.metadata.get("run_id") not in run_ids]
+    kept_ids = {record.id for record in kept}
+    orphans = (record for record in kept if record.parent_id and record.parent_id not in kept_ids)
+    needed = [record for orphan in orphans for record in checkpoints.replayed_by(thread, orphan)]
+    state: dict[str, bytes | None] = dict.fromkeys(_names(found) - _names(kept + needed))
+    for one in needed:
+        if one.id not in kept_ids:
+            record = one.namespace, one.parent_id, one.checkpoint, checkpoints.DELETED
+            kind, data = thread.serde.dumps_typed(record)
+            state[name_of(one.namespace, one.id, ITSELF)] = bytes(Packed(kind, "", [], data))
+    thread.repository.set_state(thread.memory.session_id, state)
     thread.memory.line = None  # It stood at a checkpoint that may be gone.
-    newest, key = checkpoints.get_tuple(thread, _config(thread)), thread.messages_key
+    newest, key = checkpoints.get_tuple(thread, _config(thread.key)), thread.messages_key
     if newest is None:
         checkpoints.show(thread, [], "")
     elif key in newest.checkpoint["channel_values"]:
@@ -338,18 +360,13 @@ def _delete_for_runs(thread: Thread, run_ids: Collection[str]) -> None:
         checkpoints.show(thread, checkpoints.replayed(thread, parent_id), newest.checkpoint["id"])
 
 
-def _delete_others(thread: Thread, found: Sequence[Record], kept: Sequence[Record]) -> None:
-    if doomed := _names(found) - _names(kept):
-        thread.repository.set_state(thread.memory.session_id, dict.fromkeys(doomed))
-
-
 def _names(found: Sequence[Record]) -> set[str]:
     names = {name_of(record.namespace, record.id, ITSELF) for record in found}
     return names.union(*([*record.writes, *record.value_names().values()] for record in found))
 
 
-def _config(thread: Thread) -> RunnableConfig:
-    return {"configurable": {"thread_id": thread.key}}
+def _config(thread_id: object) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id}}
 
 
 def _copy_thread(thread: Thread, target: str) -> None:
@@ -379,7 +396,7 @@ def _copy_of(row: Message) -> Message:
 def _import_thread(thread: Thread, source: BaseCheckpointSaver[Any]) -> int:
     """Put the source's checkpoints again, oldest first. Returns how many were new."""
     count, seen = 0, set[tuple[str, str, object]]()
-    with _refusing_blocked_classes():
+    with _refusing_lost_classes():
         addresses = sorted(_addresses(thread, source), key=_checkpoint_id)
     for config in addresses:
         if (old := source.get_tuple(config)) is None:
@@ -416,25 +433,33 @@ def _with_text_versions(checkpoint: Checkpoint) -> Checkpoint:
 
 
 @contextmanager
-def _refusing_blocked_classes() -> Iterator[None]:
-    """A strict serializer reads such an object as plain data, which a copy would stay for good."""
+def _refusing_lost_classes() -> Iterator[None]:
+    """An object of a blocked or missing class is read as plain data, and a copy would stay so."""
     events: list[SerdeEvent] = []
     unregister = register_serde_event_listener(events.append)
     try:
         yield
     finally:
         unregister()
-    if names := sorted({event["name"] for event in events if event["kind"] == "msgpack_blocked"}):
+    names = {
+        event["name"]
+        for event in events
+        if event["kind"] == "msgpack_blocked"
+        or not hasattr(sys.modules.get(event["module"]), event["name"])
+    }
+    if names:
         raise FormatError(
-            f"the old checkpointer may not load {', '.join(names)}: import without"
-            " LANGGRAPH_STRICT_MSGPACK, or list them in both savers' `allowed_msgpack_modules`"
+            f"the old checkpointer may not load {', '.join(sorted(names))}: make them importable,"
+            " and with LANGGRAPH_STRICT_MSGPACK list them in both savers' `allowed_msgpack_modules`"
         )
 
 
 def _addresses(thread: Thread, source: BaseCheckpointSaver[Any]) -> Iterator[RunnableConfig]:
     # In pages, since each checkpoint holds the whole history. This one can't page over subgraphs.
     limit, before = None if isinstance(source, InMemorySaver) else _CHECKPOINTS_AT_ONCE, None
-    while page := [old.config for old in source.list(_config(thread), before=before, limit=limit)]:
+    while page := [
+        old.config for old in source.list(_config(thread.key), before=before, limit=limit)
+    ]:
         yield from page
         before = min(page, key=_checkpoint_id)
 

@@ -5,6 +5,7 @@ the conversation has become, messages that are not part of it are set aside, and
 in its order. Messages that the saver did not put on the line are left alone.
 """
 
+import asyncio
 import secrets
 import threading
 import weakref
@@ -12,18 +13,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from chatledger import ConflictError, Message, NotFoundError, Repository
 from chatledger.formats.checkpoints import (
     CHUNKS,
     LINE,
+    REDACTED,
     SHELLS,
     Folded,
     Packed,
+    Redaction,
     fold,
     missing_chunks,
     unfold,
@@ -46,6 +51,7 @@ L = TypeVar("L")
 
 _ATTEMPTS = 30
 _TRAIL = 32
+_RUN = "__pregel_chatledger_run"  # LangGraph keeps such keys out of metadata and streams.
 _OVERHEAD = 1500  # About the bytes that a message's objects take beyond its text.
 
 
@@ -58,12 +64,14 @@ class Line:
     checkpoint ids, which rise.
 
     `trail` has a token for each of the latest writes, back to the last that was not a saver's.
+    `redacted` has the LangChain id of each row that was redacted, on the line or not.
     """
 
     next_id: int
     shown: list[int]
     conversation: list[int]
     trail: list[str]
+    redacted: dict[int, str | None]
     checkpoint: str = ""
     pending: dict[int, str] = field(default_factory=dict)
 
@@ -117,47 +125,52 @@ def _size(holder: dict[Any, Any] | list[Any]) -> int:
     return size
 
 
-class _Origin(weakref.ref[BaseMessage]):
-    __slots__ = ("address", "message_id", "session_id", "snapshot")
-    address: int
-    message_id: int
-    session_id: int
-    snapshot: BaseMessage
+@dataclass(eq=False)
+class Run:
+    """One invocation of a graph with its subgraphs, whose state may outlive what is stored.
 
-
-class Origins:
-    """The row of each message object that a graph was given or has saved, while the object lives.
-
-    A run in progress still holds a message's old text after an edit through the repository. Known
-    by its origin, it goes on referring to the edited row, and the old text is not stored again.
+    It writes only to the session in which it began, so it cannot bring a deleted thread back. And
+    it `holds` each message as it read or saved it, under its name and row. So after an edit through
+    the repository it goes on referring to the edited row, and does not store the old text again.
     """
 
-    def __init__(self) -> None:
-        origins: dict[int, _Origin] = {}
-        self._origins = origins
-        self._forget = lambda origin: origins.pop(origin.address, None)
+    name: tuple[object, str, str]
+    loop: asyncio.AbstractEventLoop | None
+    began_in: int = field(default_factory=threading.get_ident)
+    session_id: int = 0
+    holds: dict[str, dict[int, tuple[int, BaseMessage]]] = field(default_factory=dict)
 
-    def add(self, message: BaseMessage, session_id: int, row: int, snapshot: BaseMessage) -> None:
-        origin = self._origins[id(message)] = _Origin(message, self._forget)
-        origin.address, origin.message_id = id(message), row
-        origin.session_id, origin.snapshot = session_id, snapshot
+    def hold(self, row: int, message: BaseMessage) -> None:
+        self.holds.setdefault(_name(message), {})[id(message)] = row, message
 
-    def row_of(self, message: BaseMessage, session_id: int) -> int:
-        """The message's id in the session; 0 if it is unknown there, or was changed in place."""
-        origin = self._origins.get(id(message))
-        if origin and origin.session_id == session_id and is_same(message, origin.snapshot):
-            return origin.message_id
-        return 0
+    def namesakes(self, message: BaseMessage) -> Iterable[tuple[int, BaseMessage]]:
+        return self.holds.get(_name(message), {}).values()
 
 
 class Cache:
     """The memories of the threads that were used last, up to about `size` bytes."""
 
     def __init__(self, size: int) -> None:
-        self.origins = Origins()
         self._room, self._guard = size, threading.Lock()
         self._memories = OrderedDict[tuple[str, str], Memory]()
         self._locks = weakref.WeakValueDictionary[tuple[object, ...], Any]()
+        self._runs = weakref.WeakValueDictionary[tuple[object, str, str], Run]()
+
+    def run_of(self, config: RunnableConfig, owner: str, key: str) -> Run | None:
+        """The run that makes this call. Some subgraphs get only its `control`, not its config."""
+        name, run = _run_name(config, owner, key), config["configurable"].get(_RUN)
+        with self._guard:
+            return run if run and run.name == name else self._runs.get(name)
+
+    def begin_run(
+        self, config: RunnableConfig, owner: str, key: str, loop: asyncio.AbstractEventLoop | None
+    ) -> None:
+        """A run starts by reading its checkpoint, with its own config, which keeps it alive."""
+        place, name = config["configurable"], _run_name(config, owner, key)
+        is_nested = _RUN in place or place.get("checkpoint_ns")
+        if name[0] and not (is_nested and self.run_of(config, owner, key)):
+            with self._guard:
+                place[_RUN] = self._runs[name] = Run(name, loop)
 
     def lock(self, kind: Callable[[], L], *name: object) -> L:
         """A graph saves from several threads or tasks at once. In turn, they share one memory."""
@@ -184,6 +197,11 @@ class Cache:
         return memory
 
 
+def _run_name(config: RunnableConfig, owner: str, key: str) -> tuple[object, str, str]:
+    """It starts with the run's `RunControl`, or with None for a call such as `get_state`."""
+    return getattr(config["configurable"].get("__pregel_runtime"), "control", None), owner, key
+
+
 @dataclass
 class Thread:
     """A thread, for the length of one call. `created_at`, unless 0, dates its new messages."""
@@ -191,20 +209,24 @@ class Thread:
     repository: Repository
     key: str
     memory: Memory
-    origins: Origins
+    run: Run | None
     serde: SerializerProtocol
     messages_key: str
     created_at: int = 0
 
     def find(self, *, create: bool = False) -> bool:
         """Whether the session exists. What is remembered is dropped if it may have been edited."""
-        try:
-            get = self.repository.get_or_create_session if create else self.repository.get_session
+        memory, run, session = self.memory, self.run, None
+        # A run makes its session at once, so that it would notice its deletion in any durability.
+        create = not run.session_id if run else create
+        get = self.repository.get_or_create_session if create else self.repository.get_session
+        with suppress(NotFoundError):
             session = get(self.key)
-        except NotFoundError:
-            self.memory.reset()
+        if run and run.session_id and not (session and session.session_id == run.session_id):
+            raise ConflictError(f"thread {self.key!r} was deleted while this run was in progress")
+        if not session:
+            memory.reset()
             return False
-        memory = self.memory
         if (session.session_id, session.version) == (memory.session_id, memory.version):
             return True
         if session.session_id == memory.session_id and memory.line and memory.line.trail:
@@ -231,11 +253,13 @@ class Thread:
     def line(self) -> Line:
         if self.memory.line is None:
             # The saver numbers its messages, so that one write holds them and what refers to them.
-            stored = self.state([LINE]).get(LINE) or [1 + secrets.randbits(52), [], 0, []]
-            next_id, folded, version, trail = stored
+            stored = {LINE: [1 + secrets.randbits(52), [], 0, []]} | self.state([LINE, REDACTED])
+            next_id, folded, version, trail = stored[LINE]
             [shown] = self.unfolded([folded])
             trail = trail if version == self.memory.version else []
-            self.memory.line = Line(next_id, shown, list(shown), trail)
+            self.memory.line = Line(
+                next_id, shown, list(shown), trail, dict(stored.get(REDACTED, ()))
+            )
         return self.memory.line
 
     def unfolded(self, lists: Sequence[Folded]) -> list[list[int]]:
@@ -262,7 +286,7 @@ class Thread:
             self.memory.add(row.message_id, whole)
 
     def parsed(self, stored: bytes) -> Any:
-        """A stored value that had no messages taken from it."""
+        """A stored value, with markers for the messages that were taken from it."""
         packed = Packed.parse(stored)
         return self.serde.loads_typed((packed.kind, packed.data))
 
@@ -280,11 +304,10 @@ class Thread:
     def _copies(self, ids: list[int]) -> list[BaseMessage | None]:
         copies: list[BaseMessage | None] = []
         for message_id in ids:
-            copy = None
-            if (known := self.memory.messages[message_id]) is not None:
-                copy = duplicate(known)
-                self.origins.add(copy, self.memory.session_id, message_id, known)
-            copies.append(copy)
+            known = self.memory.messages[message_id]
+            copies.append(known and duplicate(known))
+            if known and self.run:
+                self.run.hold(message_id, known)
         return copies
 
 
@@ -302,28 +325,38 @@ def make_change(thread: Thread, checkpoint_id: str, build: Callable[["Change"], 
 
 
 class Change:
+    """One write to a thread: its new messages, the state that refers to them, and the line."""
+
     def __init__(self, thread: Thread, checkpoint_id: str, is_retry: bool) -> None:
         self._thread, self._memory = thread, thread.memory
         self._checkpoint_id, self._is_retry = checkpoint_id, is_retry
         self._state: dict[str, Any] = {}
         self._drafts: list[Message] = []
         self._taken_keys: set[str | None] = set()
-        self._recognised: list[tuple[BaseMessage, int]] = []
+        self._recognised: list[tuple[int, BaseMessage]] = []
+        # Otherwise, whatever comes with a redacted message's id is taken for its old text.
+        self.replaces_redacted = False
 
     def keep(self, name: str, value: object) -> None:
         """Store a value as it is."""
-        kind, data = self._thread.serde.dumps_typed(value)
-        self._state[name] = bytes(Packed(kind, "", [], data))
+        self._store(name, value, "", [])
 
     def pack(self, name: str | None, value: object, *, is_chat: bool = False) -> list[int]:
         """Store a value's messages, and with a `name` the rest of it. Returns their ids."""
         hollower = Hollower(self._refer, self._thread.messages_key)
         hollowed = hollower.hollow(value, is_chat)
         if name:
-            kind, data = self._thread.serde.dumps_typed(hollowed)
-            token = hollower.token if hollower.ids else ""
-            self._state[name] = bytes(Packed(kind, token, self._folded(hollower.ids), data))
+            self._store(name, hollowed, hollower.token if hollower.ids else "", hollower.ids)
         return hollower.ids
+
+    def _store(self, name: str, value: object, token: str, ids: list[int]) -> None:
+        kind, data = self._thread.serde.dumps_typed(value)
+        packed, run = Packed(kind, token, self._folded(ids), data), self._thread.run
+        if redacted := self._thread.line.redacted:
+            held = chain(self._recognised, *map(dict.values, run.holds.values() if run else ()))
+            said = [(row, to_row(message)[0]) for row, message in held if row in redacted]
+            packed = Redaction(said, "").of(packed, ids)
+        self._state[name] = bytes(packed)
 
     def packed(self, name: str) -> bytes | None:
         return self._state.get(name)
@@ -336,25 +369,18 @@ class Change:
             del line.pending[draft.message_id]
 
     def _refer(self, messages: list[BaseMessage]) -> list[int]:
-        row_of, session_id = self._thread.origins.row_of, self._memory.session_id
-        ids = [row_of(message, session_id) for message in messages]
-        if all(ids) and len(set(ids)) == len(ids):
-            return ids
-        if not all(ids):
-            self._recall([m for m, known in zip(messages, ids, strict=True) if not known])
-        # Two messages without ids are two rows, however alike they are.
-        used: set[int] = set()
-        for index, message in enumerate(messages):
-            if not ids[index] or ids[index] in used:
-                ids[index] = self._row_for(message, used)
-                self._recognised.append((message, ids[index]))
-            if not message.id:
-                used.add(ids[index])
+        run, used = self._thread.run, set[int]()
+        ids = [_equal_row(run.namesakes(m), m, used) if run else 0 for m in messages]
+        if strangers := [(index, m) for index, m in enumerate(messages) if not ids[index]]:
+            self._recall([message for _, message in strangers])
+        for index, message in strangers:
+            ids[index] = self._row_for(message, used)
+            self._recognised.append((ids[index], message))
         return ids
 
     def _recall(self, strangers: list[BaseMessage]) -> None:
         """Load the rows that these messages could be. With an id, a key would tell."""
-        if self._is_retry or not all(message.id for message in strangers):
+        if self._is_retry or any(not m.id or self._redacted_row(m) for m in strangers):
             self._thread.load(self._thread.line.shown)
         keys = {key_for(m.id) for m in strangers if not any(self._memory.namesakes(m))}
         if self._is_retry and (wanted := sorted(filter(None, keys))):
@@ -364,14 +390,19 @@ class Change:
             self._thread.remember([row for row in rows if not row.deleted_at])
 
     def _row_for(self, message: BaseMessage, used: set[int]) -> int:
-        if found := self._equal_row(message, used):
+        if found := _equal_row(self._memory.namesakes(message), message, used):
             return found
         message = as_reloaded(message, self._thread.serde)
-        return self._equal_row(message, used) or self._add(message)
+        found = _equal_row(self._memory.namesakes(message), message, used)
+        found = found or self._redacted_row(message) or self._add(message)
+        used.update(() if message.id else [found])
+        return found
 
-    def _equal_row(self, message: BaseMessage, used: set[int]) -> int:
-        namesakes = self._memory.namesakes(message)
-        return next((row for row, m in namesakes if row not in used and is_same(m, message)), 0)
+    def _redacted_row(self, message: BaseMessage) -> int:
+        if not message.id or self.replaces_redacted:
+            return 0
+        names, redacted = (message.id, key_for(message.id)), self._thread.line.redacted
+        return max((row for row in redacted if redacted[row] in names), default=0)
 
     def _add(self, message: BaseMessage) -> int:
         line, key = self._thread.line, key_for(message.id)
@@ -413,12 +444,13 @@ class Change:
                 memory.session_id, *self._drafts, state=state, expected_version=memory.version
             )
             memory.version += 1
-        for message, row in self._recognised:
-            self._thread.origins.add(message, memory.session_id, row, duplicate(message))
+        if run := self._thread.run:
+            for row, message in self._recognised:
+                run.hold(row, duplicate(message))
         if memory.line:
             self._arrange()
-        if self._state:
-            repository.set_state(memory.session_id, self._state)
+        if self._state:  # A redaction since it was packed must be a conflict.
+            repository.set_state(memory.session_id, self._state, expected_version=memory.version)
 
     def _arrange(self) -> None:
         line, memory = self._thread.line, self._memory
@@ -449,6 +481,18 @@ class Change:
         self._state[LINE] = [line.next_id, self._folded(shown), version, line.trail]
         state, self._state = self._state, {}
         return state
+
+
+def _equal_row(
+    namesakes: Iterable[tuple[int, BaseMessage]], message: BaseMessage, used: set[int]
+) -> int:
+    """Two messages without ids are two rows, however alike they are: each row is `used` once."""
+    for row, known in namesakes:
+        if row not in used and is_same(known, message):
+            if not message.id:
+                used.add(row)
+            return row
+    return 0
 
 
 def _usage(message: BaseMessage) -> object:
