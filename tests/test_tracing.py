@@ -66,7 +66,8 @@ def repo(connect, sqlite_url, provider, spans):
 def test_an_append_is_one_span(connect, url, backend, provider, spans):
     repo = connect(url, tracing=provider).for_owner(uuid.uuid4().hex)
     session = repo.create_session(key="chat")
-    reply = Message(role="assistant", content=SECRET, prompt_tokens=70, completion_tokens=5)
+    counts = {"prompt_tokens": 70, "cache_write_tokens": 60, "completion_tokens": 5}
+    reply = Message(role="assistant", content=SECRET, **counts)
     repo.append("chat", user(SECRET), reply)
     created, appended = spans()
     assert created.attributes["gen_ai.conversation.id"] == "chat"
@@ -81,6 +82,7 @@ def test_an_append_is_one_span(connect, url, backend, provider, spans):
         "chatledger.messages": 2,
         "chatledger.retries": 0,
         "gen_ai.usage.input_tokens": 70,
+        "gen_ai.usage.cache_write.input_tokens": 60,
         "gen_ai.usage.output_tokens": 5,
     }
 
@@ -144,8 +146,8 @@ def test_a_bad_name_of_a_session_leaves_a_span_that_can_be_exported(repo, spans)
     assert named == ["a\ufffd", None, None]
 
 
-def test_retries_are_counted(repo, connect, sqlite_url, provider, spans, monkeypatch):
-    monkeypatch.setattr("chatledger.db.store.ATTEMPTS", 3)
+def test_retries_are_counted(repo, connect, sqlite_url, provider, spans, limit):
+    limit(attempts=3)
     impatient = connect(f"{sqlite_url}?timeout=0", tracing=provider).for_owner(repo.owner)
     with repo.transaction(), pytest.raises(TransientError):
         impatient.append("chat", user("refused"))

@@ -27,6 +27,7 @@ pytestmark = only_plain
 
 OLD, NEW, STRANGER = (bytes([number]) * 32 for number in (1, 2, 3))
 MARKER = "marigold"
+ENTRY = "session_id, message_id, created_at"
 PHOTO = MARKER.encode() * 30_000
 IMAGE = ImagePart(data=base64.b64encode(PHOTO).decode(), mime_type="image/png")
 
@@ -118,6 +119,26 @@ def test_an_index_that_was_filled_under_another_key_is_rotated(root, connect, em
     connect(empty_url, keys=[OLD, NEW]).enable_search_index()
     assert (len(both.search(words).items), both.reencrypt()) == (1, 1)
     assert len(connect(empty_url, keys=[NEW]).search(words).items) == 1
+
+
+@pytest.mark.parametrize("keys", [None, [NEW]], ids=["plain", "encrypted"])
+def test_the_upgrade_mends_an_index_that_a_rotation_left_behind(root, empty_url, keys):
+    root.enable_search_index()
+    with Repository(empty_url, keys=keys) as repo:
+        chat(repo, MARKER)
+    if keys:  # As release 0.2.0 could leave it: the row is encrypted, and its entry is not.
+        [entry] = execute(empty_url, f"SELECT {ENTRY} FROM chatledger_search")
+        terms = f"{zlib.crc32(MARKER.encode()):08x}"
+        execute(empty_url, "DELETE FROM chatledger_search")
+        values = ("", terms, *entry)
+        execute(empty_url, f"INSERT INTO chatledger_search (owner, terms, {ENTRY}) VALUES {values}")
+    execute(empty_url, "UPDATE chatledger_alembic_version SET version_num = '0002'")
+    with Repository(empty_url, keys=keys) as repo:
+        repo.upgrade()
+        assert bool(leaks(empty_url, None, "")) == (not keys)
+        assert len(repo.search(MARKER).items) == 1
+        assert repo.enable_search_index() == (1 if keys else 0)
+        assert len(repo.search(MARKER).items) == 1
 
 
 def test_a_search_that_lacks_a_key_raises(root, connect, empty_url):

@@ -3,7 +3,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from chatledger import ImagePart, InvalidInputError, Message, OpaquePart, ReasoningPart, TextPart
-from chatledger.store import sidebar as listing
 from tests.contract.helpers import assistant, calling, chat, result, system, user
 from tests.storage.statements import recorded
 
@@ -93,8 +92,8 @@ def test_a_preview_shows_a_reply_in_progress(repo, pieces):
 
 
 @pytest.mark.parametrize("name", ["list_sessions", "list_previews"])
-def test_filters_by_time_title_and_absent_metadata(repo, clock, name, monkeypatch):
-    monkeypatch.setattr(listing, "_FIRST_READ", 2)
+def test_filters_by_time_title_and_absent_metadata(repo, clock, name, limit):
+    limit(sessions_first_read=2)
     call, start = getattr(repo, name), clock.now
     for key, title, metadata in [
         ("a", "A weekend in LISBON", {"archived": True, "tags": [{"x": 1, "y": "\\"}]}),

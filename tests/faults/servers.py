@@ -122,7 +122,7 @@ class MariaDB(Server):
         setup = self._write(
             "setup.sql",
             "CREATE DATABASE IF NOT EXISTS chat;\n"
-            f"GRANT ALL ON *.* TO chat@'127.0.0.1' IDENTIFIED BY '{PASSWORD}';\n",
+            f"GRANT ALL ON *.* TO chat@'127.0.0.1' IDENTIFIED BY '{PASSWORD}' WITH GRANT OPTION;\n",
         )
         self.command = [program("mariadbd"), *options, f"--init-file={setup}"]
         self.command += ["--bind-address=127.0.0.1", f"--port={self.port}", "--skip-name-resolve"]

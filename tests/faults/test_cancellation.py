@@ -45,8 +45,8 @@ async def cancel_tasks(repo, ledger, insistent):
 
 
 @pytest.fixture(autouse=True)
-def own_pools_of_2(monkeypatch):
-    monkeypatch.setattr("chatledger.db.store.POOL_SIZE", 2)
+def own_pools_of_2(limit):
+    limit(pool_size=2)
 
 
 @pytest.mark.parametrize("insistent", [False, True], ids=["once", "at every await"])

@@ -60,8 +60,8 @@ def test_tasks_take_turns(engine):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_timeout_costs_no_place(engine, is_async, monkeypatch):
-    monkeypatch.setattr("chatledger.db.store.WAIT_SECONDS", 0.01)
+def test_a_timeout_costs_no_place(engine, is_async, limit):
+    limit(pool_wait_seconds=0.01)
 
     def use():
         with held_turn(engine, is_async, 2), held_turn(engine, is_async, 2):
@@ -110,8 +110,8 @@ def test_threads_take_turns_on_a_hosts_one_connection():
 
 
 @pytest.mark.parametrize("kind", [StaticPool, SingletonThreadPool])
-def test_a_call_beside_a_transaction_on_the_same_connection_cannot_commit_it(kind, monkeypatch):
-    monkeypatch.setattr("chatledger.db.store.WAIT_SECONDS", 0.01)
+def test_a_call_beside_a_transaction_on_the_same_connection_cannot_commit_it(kind, limit):
+    limit(pool_wait_seconds=0.01)
     repo = Repository(create_engine("sqlite://", poolclass=kind))
     repo.upgrade()
     with pytest.raises(TransientError, match="timed out"), repo.transaction() as view:  # noqa: PT012

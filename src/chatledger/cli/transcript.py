@@ -24,7 +24,7 @@ from chatledger import (
     UsageTotal,
 )
 from chatledger.cli.output import clipped, count, dollars, dotted, line, local_time, out, safe, say
-from chatledger.context.pairing import answered_calls
+from chatledger.integrations.kit import answered_calls
 
 _COLOURS = {"user": "green", "assistant": "blue", "tool": "yellow"}
 _WIDEST = 110

@@ -1,11 +1,7 @@
-"""Listing sessions, bare or with what a sidebar shows of each.
-
-A page of sessions by activity.
+"""Listing sessions by activity, bare or with the latest text and the count that a sidebar shows.
 
 The databases disagree on JSON and on what a word is, and a title may be encrypted. So SQL only
-narrows the rows down, and Python decides.
-
-The latest text and the count of many sessions, in one statement that returns only heads.
+narrows the sessions down, and Python decides. A statement for previews returns only heads.
 """
 
 import json
@@ -58,6 +54,15 @@ from chatledger.store.conditions import (
 from chatledger.store.methods import BaseRepository, Moment, PageSize, operation
 from chatledger.store.sessions import ZERO, opened, to_session
 
+_Key = tuple[Any, ...]  # Activity, id and owner.
+_FIRST_READ, _LARGEST_READ = 1000, 50_000  # Rows in a statement, where SQL cannot narrow them.
+_MOST_CLUES, _LONGEST_CLUE = 16, 1000
+_TEXT_LENGTH = 200
+_HEAD = 2 * _TEXT_LENGTH  # As stored, a character may take two.
+_BATCH_HEAD = 20 * _TEXT_LENGTH  # Enough even if each character is a batch of its own.
+_SESSIONS_AT_ONCE = 500
+_c, _d, _s = messages.c, deltas.c, sessions.c
+
 
 class SidebarMethods(BaseRepository):
     @operation
@@ -88,7 +93,7 @@ class SidebarMethods(BaseRepository):
             owner_prefix: The sessions of every owner whose name starts with this text. An owner's
                 view refuses it.
         """
-        filters = Filters(metadata, without, title, since, until, deleted, owner_prefix)
+        filters = _Filters(metadata, without, title, since, until, deleted, owner_prefix)
         return _listed(self._store, filters, limit, cursor)
 
     @operation
@@ -109,17 +114,12 @@ class SidebarMethods(BaseRepository):
 
         That takes one more statement, which returns no media and no long bodies.
         """
-        filters = Filters(metadata, without, title, since, until, deleted, owner_prefix)
+        filters = _Filters(metadata, without, title, since, until, deleted, owner_prefix)
         page = _listed(self._store, filters, limit, cursor)
-        return Page(self._store.read(previews, page.items), page.next_cursor)
+        return Page(self._store.read(_previews, page.items), page.next_cursor)
 
 
-_Key = tuple[Any, ...]  # Activity, id and owner.
-_FIRST_READ, _LARGEST_READ = 1000, 50_000  # Rows in a statement, where SQL cannot narrow them.
-_MOST_CLUES, _LONGEST_CLUE = 16, 1000
-
-
-class Filters(NamedTuple):
+class _Filters(NamedTuple):
     metadata: dict[str, Any] | None
     without: dict[str, Any] | None
     title: str | None
@@ -129,24 +129,24 @@ class Filters(NamedTuple):
     owner_prefix: str | None
 
 
-def _listed(store: Store, filters: Filters, limit: int, cursor: str | None) -> Page[Session]:
-    if filters.owner_prefix is not None:
+def _listed(store: Store, filters: _Filters, limit: int, cursor: str | None) -> Page[Session]:
+    if across := filters.owner_prefix is not None:
         store.refuse_if_owner_view()
-    return store.read(session_page, filters, limit, cursor)
-
-
-def session_page(scope: Scope, filters: Filters, limit: int, cursor: str | None) -> Page[Session]:
-    read, write = cursor_codec(across_owners=filters.owner_prefix is not None)
+    read, write = cursor_codec(across_owners=across)
+    after, accepts = read(cursor, 2) if cursor else (), _judge(filters)
     size = max(limit + 1, _FIRST_READ if filters.title or filters.without else 0)
-    candidates = _candidates(scope, filters, read(cursor, 2) if cursor else (), size)
-    accepts = _judge(filters)
-    found = list(islice((pair for pair in candidates if accepts(pair[1])), limit + 1))
+
+    def find(scope: Scope) -> list[tuple[_Key, Session]]:
+        candidates = _candidates(scope, filters, after, size)
+        return list(islice((pair for pair in candidates if accepts(pair[1])), limit + 1))
+
+    found = store.read(find)
     more = write(*found[limit - 1][0]) if len(found) > limit else None
     return Page([session for _, session in found[:limit]], more)
 
 
 def _candidates(
-    scope: Scope, filters: Filters, after: _Key, size: int
+    scope: Scope, filters: _Filters, after: _Key, size: int
 ) -> Iterator[tuple[_Key, Session]]:
     across = filters.owner_prefix is not None
     while True:
@@ -174,7 +174,7 @@ def _listing(deleted: bool, across: bool, resumed: bool) -> Select[Any]:
     return query.order_by(*(column.desc() for column in order)).limit(size)
 
 
-def _narrowed(query: Select[Any], filters: Filters) -> Select[Any]:
+def _narrowed(query: Select[Any], filters: _Filters) -> Select[Any]:
     if filters.owner_prefix is not None:
         query = query.where(starts_with(_s.owner, filters.owner_prefix))
     if filters.since is not None:
@@ -201,7 +201,7 @@ def _clues(value: Any, label: str = "") -> Iterator[str]:
         yield label + text
 
 
-def _judge(filters: Filters) -> Callable[[Session], bool]:
+def _judge(filters: _Filters) -> Callable[[Session], bool]:
     phrases = words.phrases_of(filters.title or "")
 
     def accepts(session: Session) -> bool:
@@ -227,21 +227,10 @@ def _canonical(value: Any) -> str:
 
 def owners_with(scope: Scope, prefix: str) -> list[str]:
     """The owners of sessions whose names have that prefix."""
-    name = sessions.c.owner
-    return scope.scalars(select(name).distinct().where(starts_with(name, prefix)))
+    return scope.scalars(select(_s.owner).distinct().where(starts_with(_s.owner, prefix)))
 
 
-TEXT_LENGTH = 200
-_HEAD = 2 * TEXT_LENGTH  # As stored, a character may take two.
-_BATCH_HEAD = 20 * TEXT_LENGTH  # Enough even if each character is a batch of its own.
-_SESSIONS_AT_ONCE = 500
-
-_c = messages.c
-_d = deltas.c
-_s = sessions.c
-
-
-def previews(scope: Scope, listed: Sequence[Session]) -> list[Preview]:
+def _previews(scope: Scope, listed: Sequence[Session]) -> list[Preview]:
     groups: dict[tuple[str, int], list[Session]] = defaultdict(list)
     by_owner = isinstance(scope.dialect, Citus)  # It runs such subqueries on one shard only.
     for index, session in enumerate(listed):
@@ -265,15 +254,15 @@ def _read(scope: Scope, listed: Sequence[Session]) -> dict[tuple[str, int], tupl
         if not seq:
             replies = batches[owner, session_id]
             latest = replies[max(replies)] if replies else []
-            found[owner, session_id] = to_text(replace(scope, owner=owner), head, latest), count
+            found[owner, session_id] = _to_text(replace(scope, owner=owner), head, latest), count
     return found
 
 
-def to_text(scope: Scope, head: str | None, batches: Sequence[str]) -> str:
+def _to_text(scope: Scope, head: str | None, batches: Sequence[str]) -> str:
     """A preview's text, from the stored head of a message or else the heads of its batches."""
     read = sealer_of(scope).read_head
     cut = (from_json(read(batch), allow_partial="trailing-strings") for batch in batches)
-    return (read(head) if head else "".join(batch.get("text", "") for batch in cut))[:TEXT_LENGTH]
+    return (read(head) if head else "".join(batch.get("text", "") for batch in cut))[:_TEXT_LENGTH]
 
 
 @cache
@@ -289,14 +278,15 @@ def _statement(across: bool, sealed: bool) -> CompoundSelect[Any]:
 
     empty = literal_column("''", String)
     is_text = or_(_d.body.like(literal_column("""'{"text"%'""")), _d.body.startswith(SEALED_SPEECH))
-    here, spoken = beside(messages, sessions), and_(VISIBLE, ON_LINE, _SPOKEN)
+    here = beside(messages, sessions)
+    spoken = and_(VISIBLE, ON_LINE, _c.role.in_(["user", "assistant"]), ~_c.is_summary)
     head = func.coalesce(
         _PARTS_HEAD, func.substr(_c.content, 1, SEALED_HEAD if sealed else _HEAD), type_=String
     )
     in_batches = exists().where(beside(deltas, messages, "message_id"), is_text)
     latest = (
         select(head)
-        .where(here, spoken, or_(head != empty, and_(_STREAMING, in_batches)))
+        .where(here, spoken, or_(head != empty, and_(_c.status == "streaming", in_batches)))
         .order_by(*NEWEST_FIRST)
         .limit(1)
     )
@@ -361,5 +351,3 @@ _PARTS = AsText(_c.parts)
 _PARTS_HEAD = case(
     (_PARTS.contains('"type":"text"'), func.substr(_JoinedTexts(_escaped(_PARTS)), 1, _HEAD))
 )
-_SPOKEN = and_(_c.role.in_(["user", "assistant"]), ~_c.is_summary)
-_STREAMING = _c.status == "streaming"

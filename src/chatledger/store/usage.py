@@ -1,9 +1,7 @@
-"""Token totals.
-
-Summing the messages' token counts and costs.
-"""
+"""Summing the messages' token counts and costs, exactly."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
 from functools import reduce
@@ -22,6 +20,23 @@ from chatledger.store.sessions import find_session
 from chatledger.store.sidebar import owners_with
 
 Grouping = Literal["owner", "session", "model", "day"]
+
+_c = messages.c
+_OWNERS = 500  # In one statement.
+_GROUPS: dict[Grouping, dict[str, Any]] = {
+    "owner": {"owner": _c.owner},
+    "session": {"owner": _c.owner, "session_id": _c.session_id},
+    "model": {"model": _c.model},
+    "day": {"day": _c.created_at - _c.created_at % literal_column("86400000")},
+}
+
+# Each token count in two halves, or an absurd one in a file would overflow SQLite's sum for all.
+_HALVES = (">>", "32"), ("&", str(2**32 - 1))
+_COUNTS = (
+    func.count(),
+    func.count(_c.cost),
+    *(func.sum(_c[name].op(op)(literal_column(n))) for name in TOKEN_COUNTS for op, n in _HALVES),
+)
 
 
 class UsageMethods(BaseRepository):
@@ -51,66 +66,45 @@ class UsageMethods(BaseRepository):
                 option = "all_owners" if all_owners else "owner_prefix"
                 raise InvalidInputError(f"a session belongs to one owner; leave out `{option}`")
 
+        names = [by] if isinstance(by, str) else by
+        groups = {field: value for name in names for field, value in _GROUPS[name].items()}
+
         def total(scope: Scope) -> list[UsageTotal]:
-            row = find_session(scope, session, include_deleted=True) if session else None
-            groups = [by] if isinstance(by, str) else by
-            return totals(scope, groups, row and row.session_id, since, until, owner_prefix)
+            slices = _cost_slices(scope)
+            query = select(*groups.values(), *_COUNTS, *slices.values()).group_by(*groups.values())
+            query = query.where(~_c.inherited, text(HAS_USAGE))
+            if since is not None:
+                query = query.where(_c.created_at >= since)
+            if until is not None:
+                query = query.where(_c.created_at < until)
+            if session:
+                session_id = find_session(scope, session, include_deleted=True).session_id
+                query = query.where(_c.session_id == session_id)
+            found: dict[Any, list[Any]] = defaultdict(list)
+            for of_owners in _owners(scope, owner_prefix, by_name=since is not None):
+                for row in scope.execute(query.where(of_owners)):
+                    found[row[: len(groups)]].append(row[len(groups) :])
+            return [
+                _total(dict(zip(groups, group, strict=True)), rows, slices)
+                for group, rows in sorted(found.items())
+            ]
 
         return self._store.read(total)
 
 
-_c = messages.c
-_OWNERS = 500  # In one statement.
-_GROUPS: dict[Grouping, dict[str, Any]] = {
-    "owner": {"owner": _c.owner},
-    "session": {"owner": _c.owner, "session_id": _c.session_id},
-    "model": {"model": _c.model},
-    "day": {"day": _c.created_at - _c.created_at % literal_column("86400000")},
-}
-
-
-def totals(
-    scope: Scope,
-    by: list[Grouping],
-    session_id: Any,
-    since: Any,
-    until: Any,
-    owner_prefix: str | None,
-) -> list[UsageTotal]:
-    groups = {k: v for name in by for k, v in _GROUPS[name].items()}
-    sums = [func.sum(half) for name in TOKEN_COUNTS for half in _halves(_c[name])]
-    slices = _cost_slices(scope)
-    query = (
-        select(*groups.values(), func.count(), func.count(_c.cost), *sums, *slices.values())
-        .where(~_c.inherited, text(HAS_USAGE))
-        .group_by(*groups.values())
-    )
-    if since is not None:
-        query = query.where(_c.created_at >= since)
-    if until is not None:
-        query = query.where(_c.created_at < until)
-    if session_id:
-        query = query.where(_c.session_id == session_id)
-    found: dict[Any, list[Any]] = defaultdict(list)
-    for of_owners in _owners(scope, owner_prefix, by_name=since is not None):
-        for row in scope.execute(query.where(of_owners)):
-            found[row[: len(groups)]].append(row[len(groups) :])
-    totals = []
-    for group, rows in sorted(found.items()):
-        values = (
-            reduce(EXACT.add, filter(None, sums), Decimal(0)) for sums in zip(*rows, strict=True)
-        )
-        fields = dict(zip(groups, group, strict=True))
-        fields["messages"], fields["priced"] = int(next(values)), int(next(values))
-        for name in TOKEN_COUNTS:
-            fields[name] = (int(next(values)) << 32) + int(next(values))
-        if fields["priced"]:
-            amounts = (EXACT.scaleb(next(values), -places) for places in slices)
-            fields["cost"] = load_cost(f"{reduce(EXACT.add, amounts):f}")
-        if "day" in fields:
-            fields["day"] = _day(fields["day"])
-        totals.append(UsageTotal.model_validate(fields))
-    return totals
+def _total(fields: dict[str, Any], rows: list[Any], slices: Iterable[int]) -> UsageTotal:
+    """A group's total, from rows of `_COUNTS` and the cost's slices."""
+    sums = (reduce(EXACT.add, filter(None, each), Decimal(0)) for each in zip(*rows, strict=True))
+    fields["messages"], fields["priced"] = int(next(sums)), int(next(sums))
+    for name in TOKEN_COUNTS:
+        fields[name] = (int(next(sums)) << 32) + int(next(sums))
+    if fields["priced"]:
+        amounts = (EXACT.scaleb(next(sums), -places) for places in slices)
+        fields["cost"] = load_cost(f"{reduce(EXACT.add, amounts):f}")
+    if "day" in fields:
+        day = date(1970, 1, 1).toordinal() + fields["day"] // 86400000
+        fields["day"] = date.fromordinal(min(day, date.max.toordinal()))
+    return UsageTotal.model_validate(fields)
 
 
 def _owners(scope: Scope, prefix: str | None, *, by_name: bool) -> list[Condition]:
@@ -119,11 +113,6 @@ def _owners(scope: Scope, prefix: str | None, *, by_name: bool) -> list[Conditio
         return [owned(messages) if prefix is None else starts_with(_c.owner, prefix)]
     names = owners_with(scope, prefix)
     return [_c.owner.in_(names[n : n + _OWNERS]) for n in range(0, len(names) or 1, _OWNERS)]
-
-
-def _halves(count: Any) -> tuple[Any, Any]:
-    """Or one absurd count in an uploaded file would overflow SQLite's sum for everyone."""
-    return count.op(">>")(literal_column("32")), count.op("&")(literal_column(str(2**32 - 1)))
 
 
 def _cost_slices(scope: Scope) -> dict[int, Any]:
@@ -135,9 +124,3 @@ def _cost_slices(scope: Scope) -> dict[int, Any]:
         digits = func.substr(_c.cost, start - COST_PLACES, 9)
         slices[start + 9] = func.sum(cast(digits, BigInteger))
     return slices
-
-
-def _day(milliseconds: int) -> date:
-    return date.fromordinal(
-        min(date(1970, 1, 1).toordinal() + milliseconds // 86400000, date.max.toordinal())
-    )
