@@ -53,7 +53,8 @@ def test_a_sqlite_file_with_other_tables_is_upgraded_only_on_request(cli):
         *("purge --deleted-for 30d --all-owners --yes", "move-media --all-owners"),
     ],
 )
-def test_only_upgrade_and_import_create_a_database(cli, folder, command):
+def test_only_upgrade_and_import_create_a_database(cli, folder, monkeypatch, command):
+    monkeypatch.setenv("CHATLEDGER_MEDIA", "database")
     result = cli("--db", "mistyped.db", *command.split())
     assert (result.status, "mistyped.db does not exist" in result.error) == (1, True)
     assert [file.name for file in folder.iterdir()] == ["history.json"]
