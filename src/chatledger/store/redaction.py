@@ -9,6 +9,7 @@ from sqlalchemy import and_, select
 from chatledger.db.schema import messages, sessions
 from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import InvalidInputError, NotFoundError
+from chatledger.formats import repeats
 from chatledger.formats.checkpoints import (
     CHECKPOINTS,
     CHUNKS,
@@ -29,7 +30,7 @@ from chatledger.store.conditions import Condition, after, of_session, session_ha
 from chatledger.store.methods import BaseRepository, Id, SessionRef, writes
 from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
 from chatledger.store.sessions import SessionRow, lock_session, record_write
-from chatledger.store.state import is_thread, put_state, read_state
+from chatledger.store.state import OF_OWNER, is_thread, put_state, read_state
 from chatledger.store.variants import reach_of
 
 REMOVED = "[removed]"
@@ -60,12 +61,15 @@ class RedactionMethods(BaseRepository):
         scope = self._scope
         row = lock_session(scope, session, expected_version, include_deleted=True)
         message = locked_message(scope, row.session_id, message_id, load_media=False)
-        versions = _redact(scope, row, message, text)
-        first = min(versions, key=lambda version: version.message_id)
-        is_original = not first.inherited and is_thread(scope, row.session_id)
-        for version in versions:
-            for other, copy in _copies(scope, version, in_threads=is_original):
-                _redact(scope, other, copy, text)
+        for each_id in (message_id, *_repeats_of(scope, message)):
+            row = lock_session(scope, row.session_id, include_deleted=True)
+            each = locked_message(scope, row.session_id, each_id, load_media=False)
+            versions = _redact(scope, row, each, text)
+            first = min(versions, key=lambda version: version.message_id)
+            is_original = not first.inherited and is_thread(scope, row.session_id)
+            for version in versions:
+                for other, copy in _copies(scope, version, in_threads=is_original):
+                    _redact(scope, other, copy, text)
         return locked_message(scope, row.session_id, message_id)
 
 
@@ -84,9 +88,30 @@ def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[
             rewrite(scope, row, summary, {"parts": [p for p in summary.parts if not p.is_summary]})
         else:
             _empty(scope, row, summary, REMOVED)
+    _redact_in_adapters(scope, row, message, text)
     stamp = settle(scope, row) if row.compacted_at else 0
     record_write(scope, row, edited=True, quiet=True, compacted_at=stamp, written_at=now_ms())
     return versions
+
+
+def _repeats_of(scope: Scope, message: Message) -> list[int]:
+    """The ids of the rows in which a framework has stored this message again."""
+    here = of_session(message.session_id)
+    summed_up_at = set(scope.scalars(select(_c.created_at).where(here, _c.holds_summary)))
+    others = _c.role == message.role, _c.message_id != message.message_id
+    found = _each_message(scope, message.session_id, *others)
+    return [other.message_id for other in found if repeats.is_repeat(other, message, summed_up_at)]
+
+
+def _redact_in_adapters(scope: Scope, row: SessionRow, message: Message, text: str) -> None:
+    """From the later events of ADK, and from its state and Pydantic AI's."""
+    for other in _each_message(scope, row.session_id, _c.position > message.position):
+        if (extras := repeats.extras_without(other, message, text)) != other.extras:
+            rewrite(scope, row, other, {"extras": extras})
+    for holder in (row.session_id, OF_OWNER):
+        for prefix in repeats.STATE_PREFIXES:
+            state = read_state(scope, holder, prefix=prefix, always=True, locked=True)
+            put_state(scope, holder, repeats.state_without(state, message, text))
 
 
 def _empty(scope: Scope, row: SessionRow, message: Message, text: str, **changes: Any) -> None:
@@ -139,12 +164,13 @@ def _copies(
 
 
 def _is_copy(copy: Message, message: Message) -> bool:
-    """A fork keeps positions, and a thread's copy ids. A graph may move its messages later."""
+    """A fork keeps positions, and a thread's copy ids. A framework may move a message later."""
     if (copy.role, copy.is_summary) != (message.role, message.is_summary):
         return False
-    is_named_alike = graph_id(message) and graph_id(message) == graph_id(copy)
-    is_in_place = copy.position == message.position and graph_id(copy) == graph_id(message)
-    return bool(copy.message_id == message.message_id or is_named_alike or is_in_place)
+    if name := graph_id(message):
+        return graph_id(copy) == name
+    is_named_alike = copy.message_id == message.message_id or (copy.key and copy.key == message.key)
+    return bool(is_named_alike or copy.position == message.position)
 
 
 def _each_message(scope: Scope, session_id: int, *which: Condition) -> Iterator[Message]:
