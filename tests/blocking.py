@@ -5,7 +5,7 @@ import inspect
 import threading
 from contextlib import AbstractAsyncContextManager, contextmanager
 
-from chatledger import AsyncMessageStream, AsyncRepository
+from chatledger import AsyncLiveRun, AsyncMessageStream, AsyncRepository
 
 
 @contextmanager
@@ -52,7 +52,10 @@ class Blocking:
             result = self.run(result)
         if inspect.isasyncgen(result):
             return iter(lambda: self.run(anext(result, None)), None)
-        if isinstance(result, AsyncRepository | AsyncMessageStream | AbstractAsyncContextManager):
+        if isinstance(
+            result,
+            AsyncRepository | AsyncMessageStream | AsyncLiveRun | AbstractAsyncContextManager,
+        ):
             return Blocking(result, self.run)
         return result
 

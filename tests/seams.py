@@ -7,6 +7,7 @@ LIMITS = {
     "pool_size": ["db.store.POOL_SIZE"],
     "pool_wait_seconds": ["db.store.WAIT_SECONDS"],
     "sign_of_life_seconds": ["store.streams.SIGN_OF_LIFE_SECONDS"],
+    "run_poll_seconds": ["store.live_runs.POLL_SECONDS"],
     "stop_seconds": ["store.streams.STOP_SECONDS"],
     "batch_bytes": ["store.rows.BATCH_BYTES", "store.appending.BATCH_BYTES"],
     "purge_batch_size": ["store.retention.BATCH_SIZE"],

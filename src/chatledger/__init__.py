@@ -33,6 +33,8 @@ from chatledger.models import (
     PurgeReport,
     ReasoningPart,
     Role,
+    Run,
+    RunStatus,
     SearchHit,
     Session,
     Source,
@@ -43,11 +45,13 @@ from chatledger.models import (
     UsageTotal,
 )
 from chatledger.repository import Repository
+from chatledger.store.live_runs import AsyncLiveRun, LiveRun
 from chatledger.store.streams import AsyncMessageStream, MessageStream
 from chatledger.transfer.conversations import ImportEntry, ImportLimits, ImportReport
 from chatledger.transfer.history_format import HistoryFile
 
 __all__ = [
+    "AsyncLiveRun",
     "AsyncMessageStream",
     "AsyncRepository",
     "AudioPart",
@@ -73,6 +77,7 @@ __all__ = [
     "ImportReport",
     "InvalidInputError",
     "LimitError",
+    "LiveRun",
     "Message",
     "MessageStream",
     "NotFoundError",
@@ -85,6 +90,8 @@ __all__ = [
     "Repair",
     "Repository",
     "Role",
+    "Run",
+    "RunStatus",
     "SchemaError",
     "SearchHit",
     "Session",

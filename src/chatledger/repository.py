@@ -18,11 +18,13 @@ from chatledger.store.compaction import CompactionMethods
 from chatledger.store.context import ContextMethods
 from chatledger.store.copies import CopyMethods
 from chatledger.store.encryption import EncryptionMethods
+from chatledger.store.live_runs import LiveRunMethods
 from chatledger.store.media import MediaMethods
 from chatledger.store.messages import MessageMethods
 from chatledger.store.methods import Awaited, operation
 from chatledger.store.redaction import RedactionMethods
 from chatledger.store.retention import RetentionMethods
+from chatledger.store.runs import RunMethods
 from chatledger.store.search import SearchMethods
 from chatledger.store.sessions import SessionMethods
 from chatledger.store.sidebar import SidebarMethods
@@ -50,6 +52,8 @@ class Methods(
     SidebarMethods,
     AppendMethods,
     StreamMethods,
+    LiveRunMethods,
+    RunMethods,
     MessageMethods,
     RedactionMethods,
     MediaMethods,

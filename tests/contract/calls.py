@@ -7,7 +7,7 @@ import pytest
 
 from chatledger import InvalidInputError, Message, NotFoundError, Repository
 from tests import sealed
-from tests.contract.helpers import assistant, chat, system, user
+from tests.contract.helpers import assistant, calling, chat, result, system, user
 
 # Calls that reach no rows of their own, and calls that an owner's view refuses.
 PLUMBING = {"upgrade", "close", "for_owner", "owner", "using", "transaction"}
@@ -30,6 +30,17 @@ def _stream(repo, session):
         stream.add_text("streamed")
 
 
+def _run(repo, session):
+    with repo.start_run(session) as run:
+        run.append(calling("c"))
+        run.request_approval("c")
+
+
+def _resume(repo, session):
+    with repo.resume_run(session) as run:
+        run.append(result("c"))
+
+
 def _refused(error, call, *arguments):
     with pytest.raises(error):
         call(*arguments)
@@ -50,10 +61,17 @@ def naming_calls(repo, session, message_id, plan):
         "stream_message": lambda: _stream(repo, session),
         "follow_message": lambda: list(repo.follow_message(session, message_id)),
         "stop_message": lambda: repo.stop_message(session, message_id),
+        "start_run": lambda: _run(repo, session),
+        "list_runs": lambda: repo.list_runs(session),
+        "follow_run": lambda: list(repo.follow_run(session)),
+        "decide_call": lambda: repo.decide_call(session, "c", approved=True),
+        "resume_run": lambda: _resume(repo, session),
+        "stop_run": lambda: repo.stop_run(session),
+        "record_run": lambda: repo.record_run(session, "recorded", status="failed", error="secret"),
         "get_message": lambda: repo.get_message(session, message_id),
         "list_messages": lambda: repo.list_messages(session, after=message_id, variants=True),
         "list_compacted_messages": lambda: repo.list_compacted_messages(session),
-        "get_context": lambda: repo.get_context(session, max_messages=4),
+        "get_context": lambda: repo.get_context(session, max_messages=6),
         "plan_compaction": lambda: repo.plan_compaction(session, keep_turns=1),
         "apply_compaction": lambda: repo.apply_compaction(plan, "summary"),
         "update_message": lambda: repo.update_message(session, message_id, content="changed"),

@@ -40,6 +40,11 @@ def as_object(arguments: str) -> str:
 
 INTERRUPTED = "The tool call was interrupted and has no result. It may or may not have run."
 
+_NOT_RUN = {
+    **dict.fromkeys(("requested", "denied"), "The tool call was not approved, so it did not run."),
+    **dict.fromkeys(("approved", "lapsed"), "The tool call waited for approval, and did not run."),
+}
+
 _Answers = dict[int, dict[int, Entry]]  # By the id of the caller, then by the place of the call.
 
 
@@ -66,9 +71,10 @@ class Block:
         self.repairs.append(Repair(kind, entry.message_id, tool_call_id))
 
 
-def interrupted(call_id: str) -> ChatMessage:
+def interrupted(call: ToolCall) -> ChatMessage:
     """The result that closes a call which never got one."""
-    return ChatMessage(role="tool", tool_call_id=call_id, content=INTERRUPTED, is_error=True)
+    content = _NOT_RUN.get(call.approval, INTERRUPTED)
+    return ChatMessage(role="tool", tool_call_id=call.id, content=content, is_error=True)
 
 
 def to_blocks(stored: Sequence[Entry], unanswered: Unanswered) -> list[Block]:
@@ -180,7 +186,7 @@ def _mend(block: Block, answers: _Answers, unanswered: Unanswered) -> None:
                     block.note("dropped_call", entry, call.id)
                     continue
                 block.note("closed_call", entry, call.id)
-                answer = entry._replace(message=interrupted(call.id))
+                answer = entry._replace(message=interrupted(call))
             kept.append(call)
             waiting.append(answer)
         if len(kept) < len(message.tool_calls):

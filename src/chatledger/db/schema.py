@@ -400,6 +400,8 @@ messages = Table(
     *_required(BigInteger, "media_bytes", default="0"),
     # A summary leaves the instructions up to this position active. NULL means the leading ones.
     Column("kept_through", BigInteger),
+    # The run that wrote it. A sub-agent's messages have their run's id in `line` too.
+    *_required(BigInteger, "run_id", default="0"),
     PrimaryKeyConstraint(
         "owner", "session_id", "position", "tiebreak", name="chatledger_messages_pk"
     ),
@@ -465,6 +467,28 @@ deltas = _table(
     *_required(LONG_TEXT, "body"),
 )
 
+# A run's messages lie behind the position `follows` and, once it has ended, up to `last`.
+runs = _table(
+    "runs",
+    "session_id run_id",
+    *_required(BigInteger, "session_id", "run_id", "parent_id"),
+    Column("key", EXACT_NAME),
+    *_required(AnyText, "name", "call_id"),
+    *_required(String(16), "status"),
+    *_required(LONG_TEXT, "error"),
+    Column("metadata", JsonObjectColumn),
+    Column("waiting_for", JsonObjectColumn),
+    *_required(BigInteger, "started_at", "first_token_at", "ended_at", "follows", "last"),
+    # The message that it set aside, and the position of the latest one that it must stay behind.
+    *_required(BigInteger, "replacing", "anchor"),
+    *_required(BigInteger, "holder", "alive_until"),
+    *_required(Boolean, "stopping"),
+    _partial_index("runs_key", "owner session_id key", '"key" IS NOT NULL', unique=True),
+    Index(PREFIX + "runs_recent", "owner", "started_at"),
+    # The few that are open are found without passing an organisation's many that have ended.
+    Index(PREFIX + "runs_status", "status", "owner", "session_id"),
+)
+
 # Named values that are kept with a session or, under the session id 0, with an owner.
 state = _table(
     "state",
@@ -504,7 +528,7 @@ media_uses = _table(
 keys = _table("keys", "key_id", *_required(String(16), "key_id"))
 
 # What goes with a session when it is purged, besides its messages.
-SESSION_TABLES = asides, deltas, state
+SESSION_TABLES = asides, deltas, runs, state
 
 # Derived data that exists only once search is indexed, so no revision makes it.
 search_terms = Table(

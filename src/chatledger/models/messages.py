@@ -272,6 +272,10 @@ ContentPart = Annotated[
 PART_TYPES: tuple[type[Value], ...] = get_args(get_args(ContentPart)[0])
 
 
+# The stages of a call that needs a person's approval. It is "released" once it has been handed out.
+Approval = Literal["", "requested", "approved", "released", "denied", "lapsed"]
+
+
 class ToolCall(_Piece):
     """A model's request to run a tool. `arguments` is kept byte for byte, valid JSON or not."""
 
@@ -288,6 +292,22 @@ class ToolCall(_Piece):
     def takes_free_text(self) -> bool:
         """Whether the tool is a custom or built-in one, whose input need not be a JSON object."""
         return bool(self.extras and told("takes_free_text", self))
+
+    @property
+    def approval(self) -> Approval:
+        """How far the call's approval has come, or "" if none was requested."""
+        stage: Approval = dig(self.extras, OWN, "approval")
+        return stage if stage in get_args(Approval) else ""
+
+    @property
+    def approval_reason(self) -> str:
+        """The reason that was given with the decision."""
+        return reason if isinstance(reason := dig(self.extras, OWN, "reason"), str) else ""
+
+
+def with_approval(call: ToolCall, stage: Approval, reason: str = "") -> ToolCall:
+    noted = {"approval": stage, "reason": reason or call.approval_reason}
+    return call.model_copy(update={"extras": call.extras | {OWN: noted}})
 
 
 def json_object(text: str) -> dict[str, Any] | None:
@@ -438,6 +458,13 @@ class _Body(Value):
         return error if isinstance(error := dig(self.extras, OWN, "error"), str) else ""
 
     @property
+    def calls_to_run(self) -> list[ToolCall]:
+        """The calls that were written to their end. Half a call may lack the filter of a delete."""
+        if vars(self).get("status", "complete") != "complete":
+            return []
+        return self.tool_calls[:-1] if self.finish_reason == "length" else self.tool_calls
+
+    @property
     def is_running(self) -> bool:
         """Whether a tool's result leaves its call open for more results."""
         return bool(self.extras and told("is_running", self))
@@ -488,6 +515,7 @@ class Message(_Counts, _Body):
     tokens were counted; `inherited`, that a fork copied the row, so its tokens were paid elsewhere.
     `line` is 0 on the current line, and the same number throughout one variant. `variants` is not
     stored: `list_messages(variants=True)` fills it with the ids that stand in this message's place.
+    `run_id` names the run that wrote the message, or is 0.
     """
 
     message_id: Int64 = 0
@@ -505,11 +533,12 @@ class Message(_Counts, _Body):
     compacted_at: Int64 = 0
     deleted_at: Int64 = 0
     line: Int64 = 0
+    run_id: Int64 = 0
     variants: tuple[Int64, ...] = ()
 
     @property
     def aside(self) -> bool:
-        """Whether the message is in a variant, and so off the session's current line."""
+        """Whether the message is off the current line: in a variant, or a sub-agent's."""
         return bool(self.line)
 
     @classmethod

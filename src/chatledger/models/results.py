@@ -62,19 +62,47 @@ class Page(Generic[T]):
     next_cursor: str | None
 
 
+RunStatus = Literal["running", "waiting", "complete", "stopped", "failed", "abandoned"]
+
+
+class Run(Value):
+    """One whole answer, or a sub-agent's part in one. Times are Unix milliseconds, or 0.
+
+    A child has its parent's id in `parent_id`, and in `call_id` the call that began it. `error` is
+    why it failed, and is not for a browser. `waiting_for` are the calls that await a decision.
+    """
+
+    run_id: Int64
+    owner: Owner
+    session_id: Int64
+    key: Key | None = None
+    name: Text = ""
+    parent_id: Int64 = 0
+    call_id: Text = ""
+    status: RunStatus = "running"
+    error: Text = ""
+    waiting_for: list[Text] = Field(default_factory=list)
+    metadata: JsonObject = Field(default_factory=dict)
+    started_at: Int64 = 0
+    first_token_at: Int64 = 0
+    ended_at: Int64 = 0
+
+
 @dataclass(frozen=True)
 class Delta:
     """What a reply has gained. Following again from `cursor` gives what comes after it.
 
-    The last delta says in `end` how the reply ended, and has the `message` as it is stored.
+    The last delta says in `end` how the reply ended, and has the `message` as it is stored. From
+    `follow_run`, each delta has the `run`, and `end` says how that ended.
     """
 
     message_id: int
     text: str
     reasoning: str
     cursor: str
-    end: Literal["", "complete", "interrupted", "abandoned", "deleted"] = ""
+    end: Literal["", "interrupted", "deleted"] | RunStatus = ""
     message: Message | None = None
+    run: Run | None = None
 
 
 class SearchHit(Value):

@@ -21,7 +21,7 @@ from chatledger.db.schema import state as state_table
 from chatledger.db.scope import IS_PLAIN, Scope, Settings, now_ms, now_us, plain_sql
 from chatledger.db.store import Database, Store
 from chatledger.errors import ChatLedgerWarning, ConflictError, LimitError, SchemaError
-from chatledger.models import Message
+from chatledger.models import Message, Run
 from chatledger.models.media import SHORTEST
 from chatledger.models.messages import MAX_INT64, Int64, Key, has_references, trusted
 from chatledger.store.conditions import of_session
@@ -52,6 +52,7 @@ class AppendMethods(BaseRepository):
         session: SessionRef,
         *messages: Draft,
         state: Mapping[Key, StateValue] | None = None,
+        run: Run | None = None,
         expected_version: Int64 | None = None,
     ) -> list[Message]:
         """Add messages to the end of a session, all or none, and return them as stored.
@@ -62,19 +63,27 @@ class AppendMethods(BaseRepository):
         `state` is set, as by `set_state`, in the same transaction, unless every message is a
         repeat. Past the repository's `max_append_messages` or `max_append_bytes` it raises
         `LimitError`.
+        `run` is the run of this session, from `record_run`, that the messages belong to.
         """
         store = self._store
         drafts = cast("Sequence[Message]", messages)
         settings = store.database.settings
-        sizes = _sizes_within_limits(settings, drafts, state)
+        for draft in drafts if run else ():
+            vars(draft).update(place_in(run))
+        sizes = sizes_within_limits(settings, drafts, state)
         if drafts and _is_usual(settings, drafts, sizes):
             with suppress(ConflictError):
                 if stored := append_at_once(store, session, drafts, expected_version, state):
                     return stored
-        return store.write(_carefully, session, drafts, expected_version, state)
+        return store.write(append_carefully, session, drafts, expected_version, state)
 
 
-def _sizes_within_limits(
+def place_in(run: Any) -> dict[str, int]:
+    """The fields of a run's messages. A sub-agent's are aside, on a line of their own."""
+    return {"run_id": run.run_id, "line": run.parent_id and run.run_id}
+
+
+def sizes_within_limits(
     settings: Settings, drafts: Sequence[Message], state: Mapping[str, Any] | None
 ) -> list[int]:
     if len(drafts) > settings.max_append_messages:
@@ -97,7 +106,7 @@ def _is_usual(settings: Settings, drafts: Sequence[Message], sizes: list[int]) -
     )
 
 
-def _carefully(
+def append_carefully(
     scope: Scope,
     session: int | str,
     drafts: Sequence[Message],

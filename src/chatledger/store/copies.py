@@ -30,6 +30,7 @@ from chatledger.store.rows import (
     pages,
     place_of,
 )
+from chatledger.store.runs import put_runs, read_runs
 from chatledger.store.sessions import (
     SessionRow,
     check_version,
@@ -116,6 +117,7 @@ class CopyMethods(BaseRepository):
             moved = insert_session(target, to_session({**row._mapping, "key": key or row.key}))
             copy_messages(source, target, moved, of_session(session_id))
             put_asides(target, session_id, read_asides(source, session_id, locked=True))
+            put_runs(target, session_id, read_runs(source, session_id, locked=True))
             for values in state_pages(source, session_id):
                 put_state(target, session_id, values)
             remove_session(source, session_id)
@@ -169,7 +171,9 @@ def copy_messages(
             count += 1
             vars(message).update(owner=target.owner, session_id=row.session_id)
             if as_fork:
-                vars(message).update(message_id=row.last_message_id + count, inherited=True)
+                vars(message).update(
+                    message_id=row.last_message_id + count, inherited=True, run_id=0
+                )
             if message.status == "streaming":  # Its writer knows only the original.
                 message.status = "interrupted"
         if as_fork or not any(has_references(message) for message, _ in page):

@@ -18,11 +18,19 @@ from chatledger.db.schema import (
     media,
     media_uses,
     messages,
+    runs,
     search_terms,
     sessions,
     state,
 )
-from chatledger.db.scope import Scope, in_session, owned, refuse_without_keys, retire_others
+from chatledger.db.scope import (
+    Scope,
+    in_session,
+    owned,
+    refuse_without_keys,
+    retire_others,
+    sealer_of,
+)
 from chatledger.db.store import Store
 from chatledger.errors import EncryptionError, InvalidInputError, LimitError, NotFoundError
 from chatledger.store.conditions import Condition, of_session
@@ -120,6 +128,7 @@ def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[
     rows = len(positions) + _reseal_session(scope, keyring, row)
     rows += _reseal_deltas(scope, keyring, session_id)
     rows += _reseal_state(scope, keyring, session_id)
+    rows += _reseal_runs(scope, keyring, session_id)
     return (rows, max(positions, default=start)) if rows else None
 
 
@@ -190,6 +199,18 @@ def _reseal_deltas(scope: Scope, keyring: Keyring, session_id: int) -> int:
     for message_id, seq, body in rows:
         statement = deltas.update().where(here, c.message_id == message_id, c.seq == seq)
         scope.execute(statement.values(body=to_stored_text(scope, from_stored_text(scope, body))))
+    return len(rows)
+
+
+def _reseal_runs(scope: Scope, keyring: Keyring, session_id: int) -> int:
+    here, c, sealer = in_session(runs, session_id), runs.c, sealer_of(scope)
+    header = SEALED + keyring.header.decode()
+    stale = c.error != "", func.substr(c.error, 1, len(header), type_=Text) != header
+    query = select(c.run_id, c.error).where(here, *stale).limit(_BATCH_SIZE)
+    rows = scope.execute(current_read(scope, query)).all()
+    for run_id, error in rows:
+        this = runs.update().where(here, c.run_id == run_id)
+        scope.execute(this.values(error=sealer.write_text(sealer.read_text(error))))
     return len(rows)
 
 

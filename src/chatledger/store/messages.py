@@ -1,6 +1,7 @@
 """Reading a session's messages, and editing, deleting and restoring them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import true
 
@@ -16,8 +17,6 @@ from chatledger.store.media import move_out_of_table, with_media, with_media_if_
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, reads, writes
 from chatledger.store.rows import (
     SELECT_MESSAGES,
-    by_id,
-    fetch,
     fetch_by_name,
     fetch_listing,
     large_ids,
@@ -26,10 +25,12 @@ from chatledger.store.rows import (
     no_such_message,
     outline,
     place_of,
+    read_message,
     rewrite,
     select_page,
     soft_delete,
 )
+from chatledger.store.runs import messages_of_run
 from chatledger.store.sessions import (
     SessionRow,
     find_session,
@@ -86,6 +87,7 @@ class MessageMethods(BaseRepository):
         include_compacted: bool = False,
         include_deleted: bool = False,
         variants: bool = False,
+        run: Id | None = None,
         load_media: bool = True,
     ) -> list[Message]:
         """The active messages, oldest first: the first `limit` of them, the `last` so many, or all.
@@ -93,7 +95,8 @@ class MessageMethods(BaseRepository):
         `after` and `before` are message ids, and exclusive; a page found by them costs the same at
         any depth. `offset` skips from the end that is counted from. `before` a variant's message
         gives that variant's history. With `variants`, each message that has any lists in its
-        `variants` the ids that stand in its place, oldest first.
+        `variants` the ids that stand in its place, oldest first. `run` gives instead what that run
+        wrote, whether it is active, archived or a sub-agent's.
 
         Without `load_media`, a part that is kept by reference has `media_id` and `size`, and no
         `data`.
@@ -101,7 +104,7 @@ class MessageMethods(BaseRepository):
         scope = self._scope
         compacted = None if include_compacted else False
         page = read_page(
-            scope, session, compacted, last, limit, offset, after, before, include_deleted
+            scope, session, compacted, last, limit, offset, after, before, include_deleted, run
         )
         if variants and page:
             add_variants(scope, page)
@@ -231,22 +234,6 @@ class MessageMethods(BaseRepository):
         return moved
 
 
-def read_message(
-    scope: Scope, session: int | str, message_id: int, include_deleted: bool, load_media: bool
-) -> Message:
-    found = fetch(
-        scope,
-        by_id(isinstance(session, str)),
-        load_media=load_media,
-        session=session,
-        wanted=message_id,
-    )
-    if found and (include_deleted or not found[0].deleted_at):
-        return found[0]
-    find_session(scope, session)
-    raise no_such_message(message_id)
-
-
 def read_page(
     scope: Scope,
     session: int | str,
@@ -257,6 +244,7 @@ def read_page(
     after: int | None = None,
     before: int | None = None,
     include_deleted: bool = False,
+    run: int | None = None,
 ) -> list[Message]:
     if last is not None and limit is not None:
         raise InvalidInputError("give `last` or `limit`, not both")
@@ -264,20 +252,31 @@ def read_page(
     by_key, newest_first = isinstance(session, str), last is not None
     shape = by_key, newest_first, bool(after), bool(before), compacted, include_deleted
     size = MAX_INT64 - offset if size is None else min(size, MAX_INT64 - offset)
-    found = fetch_listing(
-        scope,
-        select_page(*shape, scope.dialect.seeks_by_row, bool(offset)),
-        session=session,
-        size=size,
-        skipped=offset,
-        after=after,
-        before=before,
+    found = (
+        []
+        if run
+        else fetch_listing(
+            scope,
+            select_page(*shape, scope.dialect.seeks_by_row, bool(offset)),
+            session=session,
+            size=size,
+            skipped=offset,
+            after=after,
+            before=before,
+        )
     )
     if not found:  # Is the page empty, or does it name something that is not there?
         session_id = find_session(scope, session).session_id
+        start: Any
+        end: Any
         start, end = (n and outline(scope, session_id, n, locked=False) for n in (after, before))
-        if end and end.line:
-            which = [history_of(scope, session_id, end.line, compacted), ahead_of(place_of(end))]
+        if run or (end and end.line):
+            which = [
+                messages_of_run(scope, session, run)
+                if run
+                else history_of(scope, session_id, end.line, compacted)
+            ]
+            which += [ahead_of(place_of(end))] if end else []
             which += [behind(place_of(start))] if start else []
             query = SELECT_MESSAGES.where(of_session(session_id), *which)
             query = query if include_deleted else query.where(VISIBLE)

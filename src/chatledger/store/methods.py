@@ -5,7 +5,7 @@ synchronous code. Its annotations are both its signature and its validation.
 """
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -63,14 +63,23 @@ _Same = TypeVar("_Same", bound="BaseRepository")  # jedi takes `Self` for the ba
 _OWNER = TypeAdapter[str](Owner)
 
 
-class BaseRepository:
-    """What the methods work with, and the views that narrow it."""
+class Caller:
+    """What a method works with."""
 
     _store: Store
     _scope: Scope  # Only within a method that `reads` or `writes`.
     _is_view = False
     # Runs a call in a span, given the method's name, the store and the session that it names.
     _trace: Callable[[str, Store, object, Callable[[Store], Any]], Any] | None = None
+
+    def _view(self, store: Store) -> Self:
+        view = copy(self)
+        view._store, view._is_view = store, True
+        return view
+
+
+class BaseRepository(Caller):
+    """The views that narrow a repository."""
 
     @property
     def owner(self) -> str:
@@ -92,14 +101,9 @@ class BaseRepository:
             )
         return self._view(replace(self._store, joined=host.connection))
 
-    def _view(self, store: Store) -> Self:
-        view = copy(self)
-        view._store, view._is_view = store, True
-        return view
-
 
 class Awaited:
-    """Marks the repository whose methods are awaited."""
+    """Marks a class whose methods are awaited."""
 
 
 class _Method(Generic[P, R, A]):
@@ -112,7 +116,7 @@ class _Method(Generic[P, R, A]):
         awaiting: Callable[[Callable[[], R]], A] | None = None,
     ) -> None:
         @wraps(body)
-        def call(repository: BaseRepository, /, *args: Any, **kwargs: Any) -> Any:
+        def call(repository: Caller, /, *args: Any, **kwargs: Any) -> Any:
             if repository._trace is None:
                 return _call(body, run, repository, args, kwargs)
             session = args[0] if args and leads_with_session else kwargs.get("session")
@@ -123,10 +127,10 @@ class _Method(Generic[P, R, A]):
                 lambda store: _call(body, run, repository._view(store), args, kwargs),
             )
 
-        async def call_awaited(repository: BaseRepository, /, *args: Any, **kwargs: Any) -> Any:
+        async def call_awaited(repository: Caller, /, *args: Any, **kwargs: Any) -> Any:
             return await interruptible(lambda: call(repository, *args, **kwargs))
 
-        def call_specially(repository: BaseRepository, /, *args: Any, **kwargs: Any) -> Any:
+        def call_specially(repository: Caller, /, *args: Any, **kwargs: Any) -> Any:
             return awaiting and awaiting(lambda: call(repository, *args, **kwargs))
 
         leads_with_session = list(signature(body).parameters)[1:2] == ["session"]
@@ -138,7 +142,7 @@ class _Method(Generic[P, R, A]):
     @overload
     def __get__(self, instance: Awaited, owner: type) -> Callable[P, A]: ...
     @overload
-    def __get__(self, instance: BaseRepository, owner: type) -> Callable[P, R]: ...
+    def __get__(self, instance: Caller, owner: type) -> Callable[P, R]: ...
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
         form = self._forms[issubclass(owner, Awaited)]
         return form if instance is None else MethodType(form, instance)
@@ -172,10 +176,16 @@ def awaited_as(
     return lambda body: _method(body, None, awaiting)
 
 
+async def awaited_items(call: Callable[[], Iterator[R]]) -> AsyncIterator[R]:
+    items = call()
+    while (item := await interruptible(lambda: next(items, None))) is not None:
+        yield item
+
+
 def _call(
     body: Callable[..., R],
     run: Callable[..., R] | None,
-    repository: BaseRepository,
+    repository: Caller,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> R:
@@ -304,7 +314,7 @@ def _draft(value: object) -> Message:
         return trusted(Message, fields)
     if isinstance(value, Message):
         draft = Message.model_validate(value)
-        vars(draft).update(line=0, variants=())  # These describe the place that it was read from.
+        vars(draft).update(line=0, run_id=0, variants=())  # These say where it was read from.
         return draft
     raise ValueError(f"expected a ChatMessage or a Message, not {type(value).__name__}")
 

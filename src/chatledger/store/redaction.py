@@ -29,6 +29,7 @@ from chatledger.store.compaction import active_summary, settle
 from chatledger.store.conditions import Condition, after, of_session, session_has
 from chatledger.store.methods import BaseRepository, Id, SessionRef, writes
 from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
+from chatledger.store.runs import forget_errors
 from chatledger.store.sessions import SessionRow, lock_session, record_write
 from chatledger.store.state import OF_OWNER, is_thread, put_state, read_state
 from chatledger.store.variants import reach_of
@@ -89,6 +90,7 @@ def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[
         else:
             _empty(scope, row, summary, REMOVED)
     _redact_in_adapters(scope, row, message, text)
+    forget_errors(scope, row.session_id, message.position)
     stamp = settle(scope, row) if row.compacted_at else 0
     record_write(scope, row, edited=True, quiet=True, compacted_at=stamp, written_at=now_ms())
     return versions

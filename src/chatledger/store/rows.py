@@ -84,7 +84,7 @@ from chatledger.store.conditions import (
     precedes,
 )
 from chatledger.store.media import release_media, store_media, with_media
-from chatledger.store.sessions import SessionRow, current_read
+from chatledger.store.sessions import SessionRow, current_read, find_session
 from chatledger.store.words import index_messages, unindex_messages
 
 _FIELDS = [column.name for column in messages.c if column.name in Message.model_fields]
@@ -156,7 +156,7 @@ _UNPACKED = (
 # A driver's time goes by the column, even an empty one. So these travel as one, NULL if all are 0.
 _NUMBERS = (
     *("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens"),
-    *("cache_write_tokens", "compacted_at", "deleted_at", "line"),
+    *("cache_write_tokens", "compacted_at", "deleted_at", "line", "run_id"),
 )
 _TEXTS = "finish_reason", "cost"
 _FLAGS = "is_error", "is_summary", "usage_stale", "inherited"
@@ -242,7 +242,7 @@ def to_fields(scope: Scope, rows: Sequence[Sequence[Any]]) -> list[dict[str, Any
             (
                 m["prompt_tokens"], m["completion_tokens"], m["total_tokens"], m["cached_tokens"],
                 m["reasoning_tokens"], m["cache_write_tokens"], stamp, m["deleted_at"], m["line"],
-                *flags, m["finish_reason"], cost,
+                m["run_id"], *flags, m["finish_reason"], cost,
             ) = from_json(packed)  # fmt: skip
             m["compacted_at"] = ~stamp if stamp < 0 else stamp
             m["cost"] = load_cost(cost) if cost else None
@@ -337,6 +337,7 @@ def remove_batches(scope: Scope, session_id: int, message_ids: Sequence[int]) ->
 Placed = tuple[Message, int]  # A message and its tiebreak.
 
 _c = messages.c
+SILENCE_MS = 25_000  # How long a run's worker may give no sign of life.
 _PAGE_SIZE = 500
 _LOOKUP_SIZE = 1000
 _OUTLINE = select(
@@ -369,7 +370,10 @@ def _with_deltas(scope: Scope, rows: Sequence[Sequence[Any]], locked: bool) -> l
     found = off_the_loop(len(rows), to_messages, scope, rows)
     for index, message in enumerate(found):
         if message.status == "streaming" and is_blank(message):
-            found[index] = _so_far(scope, message, locked)
+            found[index] = message = _so_far(scope, message, locked)
+        if message.run_id and message.status == "streaming" and not locked:
+            is_silent = now_ms() - message.updated_at > SILENCE_MS  # So its run is abandoned.
+            vars(message)["status"] = "interrupted" if is_silent else "streaming"
     return found
 
 
@@ -419,6 +423,22 @@ def locked_message(
     found = fetch_by_name(scope, session_id, [message_id], locked=True, load_media=load_media)
     for message in found.values():
         return message
+    raise no_such_message(message_id)
+
+
+def read_message(
+    scope: Scope, session: int | str, message_id: int, include_deleted: bool, load_media: bool
+) -> Message:
+    found = fetch(
+        scope,
+        by_id(isinstance(session, str)),
+        load_media=load_media,
+        session=session,
+        wanted=message_id,
+    )
+    if found and (include_deleted or not found[0].deleted_at):
+        return found[0]
+    find_session(scope, session)
     raise no_such_message(message_id)
 
 

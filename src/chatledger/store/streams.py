@@ -18,13 +18,14 @@ from pydantic import Field, TypeAdapter
 from pydantic_core import to_json
 from sqlalchemy import and_, bindparam, case, false, literal_column, select
 
-from chatledger.db.schema import deltas, escape, messages, sessions
+from chatledger.db.schema import deltas, escape, messages, runs, sessions
 from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us, owned
 from chatledger.db.store import Store, Turn, repeating, sleep
-from chatledger.db.threads import awaited, exit_stack, interruptible, uninterrupted
+from chatledger.db.threads import awaited, exit_stack, uninterrupted
 from chatledger.errors import (
     ChatLedgerError,
     CommitUnknownError,
+    ConflictError,
     FormatError,
     InvalidInputError,
     LimitError,
@@ -50,13 +51,26 @@ from chatledger.models.messages import (
     well_formed,
 )
 from chatledger.store.appending import add_costs, add_messages, stamped
-from chatledger.store.conditions import in_live_session, is_message, read_cursor, write_cursor
-from chatledger.store.messages import read_message
-from chatledger.store.methods import BaseRepository, Id, SessionRef, awaited_as, operation
+from chatledger.store.conditions import (
+    in_live_session,
+    is_message,
+    of_session,
+    read_cursor,
+    write_cursor,
+)
+from chatledger.store.methods import (
+    BaseRepository,
+    Id,
+    SessionRef,
+    awaited_as,
+    awaited_items,
+    operation,
+)
 from chatledger.store.rows import (
     BODY,
     MESSAGE_ID,
     SESSION_ID,
+    SILENCE_MS,
     by_id,
     fetch,
     fetch_by_name,
@@ -64,11 +78,13 @@ from chatledger.store.rows import (
     inline_bytes,
     locked_message,
     no_such_message,
+    outlines,
+    read_message,
     rewrite,
     set_columns,
     to_stored_text,
 )
-from chatledger.store.sessions import lock_session, record_write
+from chatledger.store.sessions import SessionRow, lock_session, record_write
 
 StreamFormat = Literal["anthropic", "gemini", "openai_chat", "openai_responses"]
 ASSEMBLERS: dict[StreamFormat, Callable[[], Assembler]] = {
@@ -77,7 +93,7 @@ ASSEMBLERS: dict[StreamFormat, Callable[[], Assembler]] = {
     "openai_chat": openai_chat.ChunkAssembler,
     "openai_responses": openai_responses.EventAssembler,
 }
-_Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
 
 # A writer holds unsaved text only within one interval of a save. This allows twice the default.
 STOP_SECONDS = 1.0
@@ -191,7 +207,7 @@ class AsyncMessageStream(Reply):
 
 
 @asynccontextmanager
-async def _awaited_block(
+async def awaited_block(
     call: Callable[[], AbstractContextManager[MessageStream]],
 ) -> AsyncIterator[AsyncMessageStream]:
     manager, opened = call(), []
@@ -201,14 +217,8 @@ async def _awaited_block(
         yield AsyncMessageStream(opened[0]._writer, opened[0].metadata)
 
 
-async def _awaited_deltas(call: Callable[[], Iterator[Delta]]) -> AsyncIterator[Delta]:
-    deltas = call()
-    while delta := await interruptible(lambda: next(deltas, None)):
-        yield delta
-
-
 class StreamMethods(BaseRepository):
-    @awaited_as(_awaited_block)
+    @awaited_as(awaited_block)
     @contextmanager
     def stream_message(
         self,
@@ -239,40 +249,13 @@ class StreamMethods(BaseRepository):
             expected_version: Raise `ConflictError` unless the session is at this version.
             save_interval: Others see a delta within this many seconds.
         """
-        store = self._store
-        draft = Message(
-            role="assistant",
-            status="streaming",
-            model=model,
-            name=name,
-            key=key,
-            metadata=metadata or {},
-        )
+        draft = blank_reply(model, name, key, metadata)
 
-        def start(scope: Scope) -> tuple[Message, int | None]:
-            scope.settings.check_bytes(inline_bytes(draft), "this reply")
-            row = lock_session(scope, session, expected_version)
-            new = stamped(scope, [draft], now_ms())
-            record_write(scope, row, **add_messages(scope, row, new))
-            return new[0], scope.dialect.largest_row(scope)
+        def start(scope: Scope) -> Message:
+            return add_reply(scope, lock_session(scope, session, expected_version), draft)
 
-        writer = Writer(store, *store.write(start), save_interval, format and ASSEMBLERS[format]())
-        reply = MessageStream(writer, deepcopy(draft.metadata))
-        try:
-            try:
-                with repeating(store, writer.tick):
-                    yield reply
-            except* Stopped:  # A task group in the block wraps it.
-                if not writer.stopped:  # It is that of an outer block's reply.
-                    raise
-        except BaseException as error:
-            writer.error = raised_error(error)
-            try:
-                _finish(writer, "interrupted", reply.metadata)
-            except ChatLedgerError as unsaved:
-                error.add_note(f"chatledger could not save the interrupted reply: {unsaved}")
-            raise
-        _finish(writer, "complete", reply.metadata)
+        with streaming(self._store, start, format, save_interval) as reply:
+            yield reply
 
     @operation
     def stop_message(
@@ -301,15 +284,15 @@ class StreamMethods(BaseRepository):
                 break
         return store.write(_stop, message.session_id, message_id, None, False)
 
-    @awaited_as(_awaited_deltas)
+    @awaited_as(awaited_items)
     def follow_message(
         self,
         session: SessionRef,
         message_id: Id,
         *,
         cursor: str | None = None,
-        poll_interval: _Seconds = 0.1,
-        abandoned_after: _Seconds = 30,
+        poll_interval: Seconds = 0.1,
+        abandoned_after: Seconds = 30,
     ) -> Iterator[Delta]:
         """Yield a reply's text and reasoning as they are saved. The last delta has an `end`.
 
@@ -324,26 +307,46 @@ class StreamMethods(BaseRepository):
             abandoned_after: Seconds without a sign of life, after which the writer counts as dead.
                 Keep it well above five, the time between a writer's signs of life.
         """
-        store = self._store
-        database = store.database
         marks = read_cursor(cursor, 4) if cursor else (0, 0, 0, 0)
-        follower = _Follower(session, message_id, abandoned_after)
-        for poll in count():
-            with Turn(database.reader, _AT_ONCE, database.is_async, key=database):
-                end = store.read(follower.look)
-            text, text_mark = _rest(follower.text, *marks[:2])
-            reasoning, reasoning_mark = _rest(follower.reasoning, *marks[2:])
-            marks = *text_mark, *reasoning_mark
-            if end or text or reasoning or not poll:
-                last = follower.message if end not in ("", "deleted") else None
-                yield Delta(message_id, text, reasoning, write_cursor(*marks), end, last)
-            if end:
-                return
-            if (
-                store.joined
-            ):  # It would hold its connection, and might never see the writer's commits.
-                raise InvalidInputError("a reply in progress cannot be followed in a transaction")
-            sleep(store, poll_interval)
+        follower = _Follower(session, message_id, abandoned_after, with_sequel=True)
+        yield from _follow(self._store, follower, marks, poll_interval)
+
+
+def blank_reply(model: str, name: str, key: str | None, metadata: dict[str, Any] | None) -> Message:
+    named: dict[str, Any] = {"model": model, "name": name, "key": key, "metadata": metadata or {}}
+    return Message(role="assistant", status="streaming", **named)
+
+
+def add_reply(scope: Scope, row: SessionRow, draft: Message) -> Message:
+    scope.settings.check_bytes(inline_bytes(draft), "this reply")
+    new = stamped(scope, [draft], now_ms())
+    record_write(scope, row, **add_messages(scope, row, new))
+    return new[0]
+
+
+@contextmanager
+def streaming(
+    store: Store, start: Callable[[Scope], Message], format: StreamFormat | None, interval: float
+) -> Iterator[MessageStream]:
+    """Fill the reply that `start` stores, during a `with` block."""
+    started = store.write(lambda scope: (start(scope), scope.dialect.largest_row(scope)))
+    writer = Writer(store, *started, interval, format and ASSEMBLERS[format]())
+    reply = MessageStream(writer, deepcopy(writer.message.metadata))
+    try:
+        try:
+            with repeating(store, writer.tick):
+                yield reply
+        except* Stopped:  # A task group in the block wraps it.
+            if not writer.stopped:  # It is that of an outer block's reply.
+                raise
+    except BaseException as error:
+        writer.error = raised_error(error)
+        try:
+            _finish(writer, "interrupted", reply.metadata)
+        except ChatLedgerError as unsaved:
+            error.add_note(f"chatledger could not save the interrupted reply: {unsaved}")
+        raise
+    _finish(writer, "complete", reply.metadata)
 
 
 def _finish(writer: "Writer", status: Status, metadata: dict[str, Any]) -> None:
@@ -405,7 +408,8 @@ class Writer:
         self.usage: Usage | None = None
         self.final: ChatMessage | None = None
         self.error = ""  # The provider's, if its SDK has raised it.
-        self.stopped = self.ended = False
+        self.stopped = self.ended = self._is_lost = False
+        self._first_token_at = 0  # Until its run has been told.
         self._store, self._interval = store, min(interval, SIGN_OF_LIFE_SECONDS)
         self._first_metadata = deepcopy(message.metadata)
         self._unsaved: list[str] = []  # Batches.
@@ -425,8 +429,7 @@ class Writer:
         with self._gathering:
             if self.ended:
                 raise InvalidInputError("the stream has ended")
-            if self.stopped:
-                raise Stopped
+            self._leave_if_over()
             was_saved = not (self.fresh or self._unsaved)
             add()
         if fault := self._fault:
@@ -434,8 +437,13 @@ class Writer:
             raise fault
         if time.monotonic() - self._saved_at >= self._interval:
             self._try_to_save(was_saved)
+        self._leave_if_over()
+
+    def _leave_if_over(self) -> None:
         if self.stopped:
             raise Stopped
+        if self._is_lost:
+            raise ConflictError("this worker has lost its run, which was abandoned")
 
     def admit(self, delta: str | None) -> str | None:
         """Refuse the delta that would make the reply too large to be stored whole at its end."""
@@ -453,6 +461,8 @@ class Writer:
             if self._row_room < 0:
                 raise LimitError("this reply has outgrown the server's max_allowed_packet")
         self._is_full = False
+        if self.message.run_id and not (self._saved_count or self._first_token_at):
+            self._first_token_at = now_ms()
         return delta
 
     def tick(self) -> float:
@@ -527,11 +537,16 @@ class Writer:
         heading = self.heading()
         known = {"model": heading.model} | {n: getattr(heading.usage, n, 0) for n in TOKEN_COUNTS}
         values = {n: new for n, new in known.items() if new and new != getattr(self.message, n)}
-        arguments = self.message, self._saved_count + 1, self._unsaved, values
+
+        def save(scope: Scope) -> int:
+            at = add_batches(scope, self.message, self._saved_count + 1, self._unsaved, values)
+            self._tell_run(scope)
+            return at
+
         # Unless the outcome is certain, only the whole message can safely be written again.
         self._writes_whole = True
         try:
-            updated_at = self._store.write(add_batches, *arguments)
+            updated_at = self._store.write(save)
         except TransientError:
             self._writes_whole = False
             raise
@@ -541,6 +556,12 @@ class Writer:
             fields = self._saved.fields() | values | {"updated_at": updated_at}
             self.message = self.message.model_copy(update=fields)
         return bool(updated_at)
+
+    def _tell_run(self, scope: Scope) -> None:
+        if self._first_token_at and not self._saved_count:
+            this = in_session(runs, self.message.session_id), runs.c.run_id == self.message.run_id
+            untold = runs.update().where(*this, runs.c.first_token_at == 0)
+            scope.execute(untold.values(first_token_at=self._first_token_at))
 
     def _mark_saved(self) -> None:
         for batch in self._unsaved:
@@ -564,10 +585,17 @@ class Writer:
             row = lock_session(scope, self.message.session_id, include_deleted=True)
             stored = locked_message(scope, row.session_id, self.message.message_id)
             self._notice(stored, was_saved)
+            self._tell_run(scope)
             ending = "interrupted" if self.stopped and status != "streaming" else status
             ending = ending if stored.status == "streaming" else stored.status
             overtaken = stored.position < row.last_position
-            is_active = not (stored.deleted_at or stored.compacted_at or stored.aside)
+            if overtaken and stored.run_id:  # Other agents of its run write beside it.
+                behind = of_session(row.session_id), _c.position > stored.position
+                overtaken = bool(outlines(scope, *behind, _c.line == stored.line, last=1))
+            is_active = not (stored.deleted_at or stored.compacted_at) and stored.line in (
+                0,
+                stored.run_id,
+            )
             first, *sequel = drafts
             if sequel and (
                 overtaken or stored.usage_stale or ending != "complete" or not is_active
@@ -602,17 +630,23 @@ class Writer:
         is_late = self.stopped and stored.status != "streaming" and was_saved
         # Later reasoning or calls could repeat what a redaction has removed.
         is_redacted = "content" in self._edits or "parts" in self._edits
-        self._is_settled |= is_late or is_redacted or (self.stopped and stored.usage_stale)
+        self._is_lost = bool(stored.run_id and stored.status != "streaming" and not self.stopped)
+        self._is_settled |= (
+            self._is_lost or is_late or is_redacted or (self.stopped and stored.usage_stale)
+        )
 
     def _drafts(self, said: list[ChatMessage]) -> list[Message]:
         known, drafts = self.message, []
+        line = known.line if known.line == known.run_id else 0
         for number, chat in enumerate(said):
             if self.usage:
                 chat = chat.model_copy(update={"usage": None if number else self.usage})
             names = {"name": chat.name or known.name, "model": chat.model or known.model}
             fields: dict[str, Any] = names if chat.role == "assistant" else {}
             key = sequel_key(known.message_id, number)
-            drafts.append(Message.from_model(chat, key=key, **fields))
+            drafts.append(
+                Message.from_model(chat, key=key, run_id=known.run_id, line=line, **fields)
+            )
         return drafts
 
     def _as_one(self, drafts: list[Message]) -> Message:
@@ -640,6 +674,55 @@ def _merged(stored: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) ->
 _AT_ONCE = 2
 
 
+def polling(store: Store) -> Turn:
+    return Turn(store.database.reader, _AT_ONCE, store.database.is_async, key=store.database)
+
+
+def wait_to_poll(store: Store, seconds: float) -> None:
+    if store.joined:  # It would hold its connection, and might never see the writer's commits.
+        raise InvalidInputError("what is in progress cannot be followed in a transaction")
+    sleep(store, seconds)
+
+
+def follow_reply(
+    store: Store, reply: Message, marks: Sequence[int], interval: float
+) -> Iterator[Delta]:
+    """The deltas of a run's reply, which has just been read."""
+    if reply.status == "streaming":
+        follower = _Follower(
+            reply.session_id, reply.message_id, SILENCE_MS / 1000, with_sequel=False
+        )
+        yield from _follow(store, follower, marks, interval)
+    else:
+        yield _delta(reply, reply.text, reply.reasoning, marks, reply.status)
+
+
+def _follow(
+    store: Store, follower: "_Follower", marks: Sequence[int], interval: float
+) -> Iterator[Delta]:
+    for poll in count():
+        with polling(store):
+            end = store.read(follower.look)
+        delta = _delta(follower.message, follower.text, follower.reasoning, marks, end)
+        if end or delta.text or delta.reasoning or not poll:
+            marks = read_cursor(delta.cursor, 4)
+            yield delta
+        if end:
+            return
+        wait_to_poll(store, interval)
+
+
+def _delta(reply: Message, text: str, reasoning: str, marks: Sequence[int], end: Any) -> Delta:
+    """What a reply's text and reasoning have gained since a cursor's `marks`."""
+    text, text_mark = _rest(text, *marks[:2])
+    reasoning, reasoning_mark = _rest(reasoning, *marks[2:])
+    cursor, last = (
+        write_cursor(*text_mark, *reasoning_mark),
+        reply if end not in ("", "deleted") else None,
+    )
+    return Delta(reply.message_id, text, reasoning, cursor, end, last)
+
+
 def _rest(whole: str, length: int, checksum: int) -> tuple[str, tuple[int, int]]:
     """What follows the text that a cursor stands for: nothing, if an edit has replaced that."""
     if len(whole) <= length or zlib.crc32(whole[:length].encode()) != checksum:
@@ -652,8 +735,11 @@ class _Follower:
 
     message: Message
 
-    def __init__(self, session: int | str, message_id: int, abandoned_after: float) -> None:
+    def __init__(
+        self, session: int | str, message_id: int, abandoned_after: float, *, with_sequel: bool
+    ) -> None:
         self.text = self.reasoning = ""
+        self._with_sequel = with_sequel
         self._named = session, message_id
         self._patience_ms = abandoned_after * 1000
         self._gathered, self._last = Deltas(), 0
@@ -698,7 +784,7 @@ class _Follower:
         return self.message.status
 
     def _sequel(self, scope: Scope) -> Iterator[Message]:
-        for number in count(1) if self.message.status == "complete" else ():
+        for number in count(1) if self._with_sequel and self.message.status == "complete" else ():
             key = sequel_key(self.message.message_id, number)
             found = fetch_by_name(scope, self.message.session_id, [key], locked=False).values()
             if not found:

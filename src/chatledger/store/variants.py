@@ -385,10 +385,10 @@ def history_of(scope: Scope, session_id: int, line: int, compacted: bool | None)
         opening = of_session(session_id), spoken, _c.role.not_in(INSTRUCTION_ROLES)
         through = scope.execute(_first(_c.position, *opening)).scalar() or 0
     latest = _c.message_id == summary.message_id
-    active = latest | and_(spoken, after(place_of(summary)) | is_kept(through))
+    active: Condition = latest | and_(spoken, after(place_of(summary)) | is_kept(through))
     if compacted is False:
         return active
-    every = spoken | _c.message_id.in_([compaction.line for compaction in own])
+    every: Condition = spoken | _c.message_id.in_([compaction.line for compaction in own])
     for shared in outline_if_any(scope, session_id, (own or [variant])[0].summary_id, locked=False):
         every |= and_(_c.is_summary, ON_LINE, ~after(place_of(shared)))
     return every & ~active if compacted else every
@@ -481,7 +481,9 @@ def _move_to_end(scope: Scope, row: SessionRow, ids: Sequence[int]) -> int:
     in_variant = exists().where(
         in_session(asides, row.session_id), _a.line == _c.line, _a.last >= _c.position
     )
-    movable = _FREE | and_(_c.line == _c.message_id, ~in_variant)
+    movable = _FREE | and_(
+        (_c.line == _c.message_id) | (_c.line == _c.run_id), ~ON_LINE, ~in_variant
+    )
     for start in range(0, len(ids), _AT_ONCE):
         numbered = enumerate(ids[start : start + _AT_ONCE], row.last_position + start + 1)
         positions = {message_id: literal(position, BigInteger) for position, message_id in numbered}

@@ -1,4 +1,4 @@
-"""Add what safe deleting needs, and tidy what release 0.1.0 left behind on revision 0002.
+"""Add runs and what safe deleting needs, and tidy what release 0.1.0 left behind on revision 0002.
 
 Earlier releases would delete what these columns and tables protect, so its number makes them refuse
 it. Each step can be run again, because MariaDB commits DDL at once and a killed upgrade leaves part
@@ -10,15 +10,65 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic.operations import Operations
+from alembic.util import CommandError
+from sqlalchemy.dialects import mysql
 
 revision = "1000"
 down_revision = "0002"
 
 MESSAGES, SESSIONS = "chatledger_messages", "chatledger_sessions"
+MYSQL = ("mysql", "mariadb")
+NAME = (
+    sa.String(255)
+    .with_variant(sa.String(255, collation="C"), "postgresql")
+    .with_variant(mysql.VARBINARY(1020), *MYSQL)
+)
+TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)
+JSON = TEXT.with_variant(sa.JSON(), "postgresql")
+NUMBER = sa.BigInteger()
+OPTIONS: dict[str, Any] = {
+    f"{dialect}_{option}": value
+    for dialect in MYSQL
+    for option, value in {
+        "engine": "InnoDB",
+        "charset": "utf8mb4",
+        "collate": "utf8mb4_bin",
+    }.items()
+}
+
+
+def where(condition: str) -> dict[str, Any]:
+    return dict.fromkeys(("postgresql_where", "sqlite_where"), sa.text(condition))
+
+
 # The new columns, each with its type and default.
 COLUMNS: dict[tuple[str, str], tuple[Any, str | None]] = {
     (SESSIONS, "written_at"): (sa.BigInteger(), "0"),
     (MESSAGES, "kept_through"): (sa.BigInteger(), None),
+    (MESSAGES, "run_id"): (sa.BigInteger(), "0"),
+}
+# The new tables, each with its key and its columns. The owner leads both. "?" allows NULL.
+TABLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "runs": (
+        "session_id run_id",
+        {
+            "session_id run_id parent_id": NUMBER,
+            "key?": NAME,
+            "name call_id": TEXT,
+            "status": sa.String(16),
+            "error": TEXT,
+            "metadata? waiting_for?": JSON,
+            "started_at first_token_at ended_at follows last replacing anchor": NUMBER,
+            "holder alive_until": NUMBER,
+            "stopping": sa.Boolean(),
+        },
+    ),
+}
+# Their indexes, each with its table, its columns and what else it takes.
+INDEXES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "runs_key": ("runs", "owner session_id key", {"unique": True, **where('"key" IS NOT NULL')}),
+    "runs_recent": ("runs", "owner started_at", {}),
+    "runs_status": ("runs", "status owner session_id", {}),
 }
 
 
@@ -28,7 +78,9 @@ def has_column(op: Operations, schema: str | None, table: str, name: str) -> boo
 
 
 def table(schema: str | None, name: str, columns: str = "") -> sa.TableClause:
-    named = map(sa.column, ["owner", "session_id", *columns.split()])
+    named: list[sa.ColumnClause[Any]] = [
+        sa.column(n) for n in f"owner session_id {columns}".split()
+    ]
     return sa.table(f"chatledger_{name}", *named, schema=schema)
 
 
@@ -41,6 +93,26 @@ def has_rows(op: Operations, rows: sa.TableClause) -> bool:
     if op.get_context().as_sql:
         return True
     return bool(op.get_bind().scalar(sa.select(1).select_from(rows).limit(1)))
+
+
+def create_tables(op: Operations, schema: str | None) -> None:
+    for name, (key, kinds) in TABLES.items():
+        columns = [
+            sa.Column(column.rstrip("?"), kind, nullable="?" in column, autoincrement=False)
+            for names, kind in {"owner": NAME, **kinds}.items()
+            for column in names.split()
+        ]
+        primary = sa.PrimaryKeyConstraint("owner", *key.split(), name=f"chatledger_{name}_pk")
+        op.create_table(
+            f"chatledger_{name}", *columns, primary, schema=schema, if_not_exists=True, **OPTIONS
+        )
+    for name, (holder, names, options) in INDEXES.items():
+        name, holder = f"chatledger_{name}", f"chatledger_{holder}"
+        known = (
+            [] if op.get_context().as_sql else sa.inspect(op.get_bind()).get_indexes(holder, schema)
+        )
+        if all(index["name"] != name for index in known):
+            op.create_index(name, holder, names.split(), schema=schema, **options)
 
 
 def delete_leftovers(op: Operations, schema: str | None) -> None:
@@ -94,12 +166,23 @@ def upgrade(op: Operations, schema: str | None) -> None:
             given = default and sa.text(default)
             column = sa.Column(name, kind, nullable=not default, server_default=given)
             op.add_column(holder, column, schema=schema)
+    create_tables(op, schema)
     delete_leftovers(op, schema)
     mark_summaries(op, schema)
     wake_sessions_with_state(op, schema)
 
 
 def downgrade(op: Operations, schema: str | None) -> None:
+    if op.get_context().as_sql:
+        raise CommandError("this downgrade must look at the data, so it cannot run with --sql")
+    present = [n for n in TABLES if sa.inspect(op.get_bind()).has_table(f"chatledger_{n}", schema)]
+    for name in present:
+        if has_rows(op, table(schema, name)):
+            raise CommandError(
+                f"chatledger_{name} holds data that revision 0002 has no place for; nothing changed"
+            )
+    for name in present:
+        op.drop_table(f"chatledger_{name}", schema=schema)
     for holder, name in COLUMNS:
-        if op.get_context().as_sql or has_column(op, schema, holder, name):
+        if has_column(op, schema, holder, name):
             op.drop_column(holder, name, schema=schema)

@@ -146,7 +146,7 @@ def _arranged(steps: list[Step], rules: CallRules, losses: Losses) -> list[Step]
         if pair.result is None:
             if pair.caller < last_round and not (may_wait or caller.pinned):
                 losses.add(pair.caller, "a tool call without a result (closed as interrupted)")
-                closing = interrupted(pair.call.id)
+                closing = interrupted(pair.call)
                 following[anchor].append(Step(len(steps), closing, "tool", answers=pair.call))
         elif not (caller.pinned and steps[pair.result].pinned):
             results = [steps[index] for index in (pair.result, *pair.later)]

@@ -88,6 +88,7 @@ STRUCTURE = {
         fields.actions.end_of_agent fields.actions.rewind_before_invocation_id""",
     "history": "unanswered repeats_id before fields.id",
     "chatgpt": "",
+    OWN: "approval",
 }
 _REMAINDERS = ("keys", "omit", "item", "fields", "part", "shape", "raw", "invalid")
 
