@@ -12,7 +12,7 @@ from types import ModuleType
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -54,4 +54,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_index_lists_every_page():
     listed = re.findall(r"\]\(([\w-]+\.md)\)", (CHECKOUT / "docs/README.md").read_text())
-    assert {*listed, "README.md"} == {page.name for page in PAGES}
+    assert {*listed, "README.md", "CHANGELOG.md"} == {page.name for page in PAGES}

@@ -184,7 +184,7 @@ def assert_agreement(repo, model, rng):
         assert [message.text for message in active] == [entry.text for entry in chat.active]
         assert_covered(repo.list_messages(key, include_compacted=True))
         assert_variants(repo, key, chat, rng)
-    hits = repo.search(word, limit=500).items
+    hits = repo.search(word, limit=500, roles=["user", "assistant", "system"]).items
     assert sorted((h.session.key, h.message.text, h.aside) for h in hits) == model.search(word)
     assert [
         (total.total_tokens, total.cost, total.unpriced) for total in repo.usage()
