@@ -100,7 +100,7 @@ def test_a_name_that_fits_two_sessions_must_say_which(cli, db):
         ("lsit", "list"),
         ("show", "SESSION"),
         ("list --limt 3", "--limit"),
-        ("list --limit many", "integer"),
+        ("list --limit many", "valid int"),
         ("list --db", "--db"),
         ("usage --since yesterday", "2026-03-01"),
         ("usage --all-owners --owner ada", "not both"),

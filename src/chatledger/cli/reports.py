@@ -46,8 +46,19 @@ _COUNTS = {
 _GROUPS = {"Owner": "owner", "Session": "session_id", "Model": "model", "Day": "day"}
 
 
-Grouping = StrEnum("Grouping", "owner session model day")
-Role = StrEnum("Role", "user assistant system developer tool")
+class Grouping(StrEnum):
+    owner = "owner"
+    session = "session"
+    model = "model"
+    day = "day"
+
+
+class Role(StrEnum):
+    user = "user"
+    assistant = "assistant"
+    system = "system"
+    developer = "developer"
+    tool = "tool"
 
 
 def search(

@@ -163,9 +163,8 @@ def delete(context: typer.Context, session: SessionName, message: MessageId = No
     run = invocation(context)
     found = run.session(session, include_deleted=not message)
     if message:
-        run.report(
-            run.chats.delete_message(found.session_id, message), f"Deleted message {message}."
-        )
+        deleted = run.chats.delete_message(found.session_id, message)
+        run.report(deleted, f"Deleted message {message}.")
     else:
         run.report(run.chats.delete_session(found.session_id), f"Deleted {named(found)}.")
 
@@ -175,9 +174,8 @@ def restore(context: typer.Context, session: SessionName, message: MessageId = N
     run = invocation(context)
     found = run.session(session, include_deleted=not message)
     if message:
-        run.report(
-            run.chats.restore_message(found.session_id, message), f"Restored message {message}."
-        )
+        restored = run.chats.restore_message(found.session_id, message)
+        run.report(restored, f"Restored message {message}.")
     else:
         run.report(run.chats.restore_session(found.session_id), f"Restored {named(found)}.")
 

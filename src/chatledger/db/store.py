@@ -44,7 +44,7 @@ from chatledger.db.threads import (
     EnginePerLoop,
     in_thread,
     refuse_second_loop,
-    to_its_end,
+    uninterrupted,
 )
 from chatledger.errors import InvalidInputError, StorageError, TransientError
 
@@ -165,7 +165,7 @@ class Database:
             return await_only(in_thread(work, *args))
         if self.is_async and self.shares_connection:
             # A cancellation would close the connection, and a database in memory with it.
-            return await_only(to_its_end(asyncio.ensure_future(greenlet_spawn(work, *args))))
+            return await_only(uninterrupted(partial(work, *args)))
         return work(*args)
 
     def close(self) -> None:

@@ -63,27 +63,22 @@ def _run(jobs: _Jobs, work: Callable[[], Any], done: asyncio.Future[Any]) -> Non
         done.get_loop().call_soon_threadsafe(done.set_result, outcome)
 
 
+_FEW_MESSAGES = 500  # Work on so many takes a few milliseconds.
+
+
+def off_the_loop(messages: int, work: Callable[..., R], *args: object) -> R:
+    """Do work on this many messages, in a thread if they are many and the caller is a loop."""
+    if messages > _FEW_MESSAGES and in_greenlet():
+        return await_only(in_thread(work, *args))
+    return work(*args)
+
+
 BOUND_DRIVERS = {"asyncpg", "aiomysql", "asyncmy"}  # Their connections serve only one loop.
 SECOND_LOOP = (
     "this engine's connections belong to another event loop; give AsyncRepository a URL,"
     " an engine for each loop, or one with poolclass=NullPool"
 )
 _homes: WeakKeyDictionary[Pool, asyncio.AbstractEventLoop] = WeakKeyDictionary()
-
-
-async def to_its_end(future: asyncio.Future[R]) -> R:
-    """Await `future`. A cancellation, which anyio repeats, is raised only once it is done."""
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    try:
-        return future.result()
-    finally:
-        if cancelled:
-            raise cancelled
 
 
 def refuse_second_loop(pool: Pool) -> None:
@@ -125,16 +120,6 @@ class EnginePerLoop:
         self._lent.clear()
 
 
-_FEW_MESSAGES = 500  # Work on so many takes a few milliseconds.
-
-
-def off_the_loop(messages: int, work: Callable[..., R], *args: object) -> R:
-    """Do work on this many messages, in a thread if they are many and the caller is a loop."""
-    if messages > _FEW_MESSAGES and in_greenlet():
-        return await_only(in_thread(work, *args))
-    return work(*args)
-
-
 async def interruptible(work: Callable[[], R]) -> R:
     """Run `work` until it ends or is cancelled."""
     try:
@@ -160,7 +145,17 @@ def awaited(
 
 async def uninterrupted(work: Callable[[], R]) -> R:
     """Run `work` to its end. A cancellation, which anyio repeats, is raised only afterwards."""
-    return await to_its_end(asyncio.ensure_future(greenlet_spawn(work)))
+    future, cancelled = asyncio.ensure_future(greenlet_spawn(work)), None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    try:
+        return future.result()
+    finally:
+        if cancelled:
+            raise cancelled
 
 
 @asynccontextmanager
