@@ -121,3 +121,18 @@ def test_a_message_without_a_time_is_shown_without_one(cli):
     )
     shown = cli("show", "a").out
     assert ("Hi" in shown, "──" in shown, ":" in shown) == (True, False, False)
+
+
+def test_a_backup_needs_to_be_told_whose_and_restores_without_a_format(cli, db, trip):
+    db.for_owner("ada").import_history("history.json", key="a")
+    Path("b.jsonl").write_text("good")
+    assert "--all-owners" in cli("export", "--format", "chatledger", "-o", "b.jsonl").error
+    assert Path("b.jsonl").read_text() == "good"
+    cli("export", "--format", "chatledger", "-o", "b.jsonl", "--owner", "ada")
+    assert "(6 messages)" in cli("import", "b.jsonl", "--owner", "bob").out
+
+
+def test_export_holds_what_a_compaction_archived_unless_told_otherwise(cli, db):
+    db.compact_messages(db.import_history("history.json", key="a").session_id, "gist")
+    assert cli("export", "a").json["messageCount"] == 3
+    assert cli("export", "a", "--no-include-compacted").json["messageCount"] == 0

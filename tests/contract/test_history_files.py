@@ -171,7 +171,7 @@ def test_a_plain_file_shows_only_prompts_and_answers(repo):
     assert "chatledger" not in json.dumps(document)
 
 
-def test_an_export_holds_the_active_history(repo):
+def test_an_export_can_hold_only_the_active_history(repo):
     session = load(repo, example())
     rows = repo.list_messages(session)
     repo.compact_messages(
@@ -179,8 +179,10 @@ def test_an_export_holds_the_active_history(repo):
     )
     for row in rows[4:]:
         repo.delete_message(session, row.message_id)
-    assert texts(repo, load(repo, save(repo, session))) == ["Sum", rows[2].text, rows[3].text]
-    assert pairs(save(repo, session, include_compacted=True)) == pairs(example())[:2]
+    active = load(repo, save(repo, session, include_compacted=False))
+    assert whole(repo, active) == essence(repo.list_messages(session))
+    assert texts(repo, active) == ["Sum", rows[2].text, rows[3].text]
+    assert pairs(save(repo, session)) == pairs(example())[:2]
 
 
 def test_archived_messages_come_back_archived(repo):

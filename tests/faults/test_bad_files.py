@@ -155,7 +155,12 @@ def test_a_damaged_file_is_stored_or_changes_nothing(root, rows_of, backend, own
         before, report = rows_of(repo), None
         file = garbled(as_file(damaged(sample, random), name, random), random)
         with suppress(FormatError, LimitError):
-            report = repo.import_file(file, format=random.choice([name, None]), branches=True)
+            report = repo.import_file(
+                file,
+                format=random.choice([name, None]),
+                branches=random.random() < 0.5,
+                backups=True,
+            )
         outcomes[stored := bool(report and report.imported)] += 1
         assert (rows_of(repo) != before) == stored, number
         if stored:
@@ -183,7 +188,7 @@ def test_a_damaged_history_file_replaces_a_session_or_changes_nothing(
 def test_a_backup_whose_counter_could_not_go_on_is_refused(root, owner, counter):
     lines = copy.deepcopy(own_files()[0])
     lines[1]["session"][counter] = 2**63 - 1
-    [failure] = root.for_owner(owner).import_file(jsonl(*lines)).failed
+    [failure] = root.for_owner(owner).import_file(jsonl(*lines), format="chatledger").failed
     assert counter in failure.reason
 
 
@@ -195,7 +200,7 @@ def test_a_damaged_note_of_an_earlier_import_fails_only_that_chat(root, owner, m
         json.loads(line) for line in exported(source, "chatledger", encrypt=False).splitlines()
     ]
     lines[1]["session"]["extras"]["import"] = mark
-    target.import_file(jsonl(*lines))
+    target.import_file(jsonl(*lines), format="chatledger")
     assert counts(target.import_file(array(chatgpt("ax"), chatgpt("ab", id="c2")))) == (1, 0, 1)
 
 

@@ -107,5 +107,9 @@ def exported(repo, format, **options):
     return file.getvalue()
 
 
+def restored(repo, data, **options):
+    return repo.import_file(io.BytesIO(data), format="chatledger", **options)
+
+
 def counts(report):
     return len(report.imported), len(report.skipped), len(report.failed)

@@ -2,7 +2,10 @@
 
 import io
 import json
+import random
+import threading
 from collections import ChainMap
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -23,7 +26,7 @@ from chatledger.db import schema as tables
 from chatledger.models.messages import PART_TYPES
 from chatledger.transfer import backups as backup
 from tests.databases import BACKENDS, new_database, plain_engine
-from tests.transfer.samples import counts, exported, jsonl, texts
+from tests.transfer.samples import counts, exported, jsonl, restored, texts, zipped
 
 # As each version wrote them. Never edit these: add samples for each new version.
 EVERY_FIELD = [Path(__file__).with_name(f"backup_version_{n}.jsonl").read_bytes() for n in (1, 2)]
@@ -72,10 +75,15 @@ def fill(repo):
     repo.create_session()
 
 
+def kept(table):
+    """A restore counts as a write, and what a summary keeps active is worked out when needed."""
+    return [column for column in table.c if column.name not in ("written_at", "kept_through")]
+
+
 def rows(url):
     with plain_engine(url).connect() as connection:
         return [
-            connection.execute(select(table).order_by(*table.primary_key)).all()
+            connection.execute(select(*kept(table)).order_by(*table.primary_key)).all()
             for table in (tables.sessions, tables.messages, tables.asides, tables.state)
         ]
 
@@ -101,7 +109,7 @@ def test_a_restored_session_can_be_searched_continued_and_rewound(root, local):
     fill(local)
     root.enable_search_index()
     repo = root.for_owner("new")
-    repo.import_file(io.BytesIO(exported(local, "chatledger")))
+    repo.import_file(io.BytesIO(exported(local, "chatledger")), format="chatledger")
     assert [hit.message.text for hit in repo.search("edited").items] == ["edited"]
     repo.append("k ", user("more"))
     assert texts(repo, "k ") == ["two", "edited", "more"]
@@ -120,7 +128,7 @@ def test_version_1_is_read(local):
 
 @pytest.mark.parametrize("sample", EVERY_FIELD, ids=["version 1", "version 2"])
 def test_every_field_is_read_and_written(repo, sample):
-    repo.import_file(io.BytesIO(sample))
+    repo.import_file(io.BytesIO(sample), format="chatledger")
     expected = sample.replace(b'"ada"', json.dumps(repo.owner).encode())
     written = exported(repo, "chatledger").splitlines()
     assert list(map(json.loads, written[1:])) == list(map(json.loads, expected.splitlines()[1:]))
@@ -131,7 +139,7 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
     session, message = lines["session"], lines["message"]
     assert lines["chatledger_backup"] == backup.VERSION
     assert {*lines["aside"], "owner", "session_id"} == set(tables.asides.c.keys())
-    assert {*session, "indexed"} == set(tables.sessions.c.keys())
+    assert {*session, "indexed", "written_at"} == set(tables.sessions.c.keys())
     assert {*message, "owner", "session_id"} == {*Message.model_fields, "tiebreak"} - {"variants"}
     pieces = [*message["parts"], *message["tool_calls"]]
     by_reference = {"media_id", "size"}  # A backup holds the bytes.
@@ -142,13 +150,14 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
 def test_an_owner_with_only_state_is_saved_and_a_restore_keeps_newer_values(local, root):
     local.for_owner("ann").set_state(None, {f"n{n}": n for n in range(120)})
     root.for_owner("ann").set_state(None, {"n0": "newer"})
-    root.import_file(io.BytesIO(exported(local, "chatledger", all_owners=True)), all_owners=True)
+    report = restored(root, exported(local, "chatledger", all_owners=True), all_owners=True)
+    assert "1 of its values are stored, and differ" in report.failed[0].reason
     assert root.for_owner("ann").get_state(None) == {f"n{n}": n or "newer" for n in range(120)}
 
 
 def test_a_later_version_is_refused(local):
     with pytest.raises(FormatError, match="version 3 needs a later chatledger"):
-        local.import_file(jsonl({"chatledger_backup": 3}))
+        local.import_file(jsonl({"chatledger_backup": 3}), format="chatledger")
 
 
 def test_several_owners_need_all_owners(local):
@@ -156,7 +165,7 @@ def test_several_owners_need_all_owners(local):
         local.for_owner(owner).create_session()
     data = exported(local, "chatledger", all_owners=True)
     with pytest.raises(FormatError, match="all_owners"):
-        local.import_file(io.BytesIO(data))
+        local.import_file(io.BytesIO(data), format="chatledger")
     assert not local.list_sessions().items
 
 
@@ -165,7 +174,10 @@ def test_a_backup_cut_anywhere_is_noticed_and_gives_no_half_session(local):
         owner = local.for_owner(str(size))
         try:
             reasons = [
-                entry.reason for entry in owner.import_file(io.BytesIO(VERSION_1[:size])).failed
+                entry.reason
+                for entry in owner.import_file(
+                    io.BytesIO(VERSION_1[:size]), format="chatledger"
+                ).failed
             ]
         except FormatError as error:
             reasons = [str(error)]
@@ -177,7 +189,7 @@ def test_a_lost_line_spoils_only_its_session(local):
     for key in "ab":
         local.append(local.create_session(key=key).session_id, user("1"), user("2"))
     lines = exported(local, "chatledger").splitlines()
-    report = local.for_owner("new").import_file(jsonl(*lines[:2], *lines[3:]))
+    report = local.for_owner("new").import_file(jsonl(*lines[:2], *lines[3:]), format="chatledger")
     assert [entry.key for entry in report.imported] == ["b"]
     assert [(entry.key, entry.reason) for entry in report.failed] == [
         ("a", "some of the session's messages are missing")
@@ -188,13 +200,15 @@ def test_damage_that_takes_the_start_of_the_last_session_is_reported_too(local):
     for key in "ab":
         local.append(local.create_session(key=key).session_id, user("1"))
     lines = exported(local, "chatledger").splitlines()
-    report = local.for_owner("new").import_file(jsonl(*lines[:2], b"{", *lines[5:]))
+    report = local.for_owner("new").import_file(
+        jsonl(*lines[:2], b"{", *lines[5:]), format="chatledger"
+    )
     assert report.failed[-1].reason == "some sessions are missing"
 
 
 def test_a_later_backup_neither_deletes_a_session_nor_passes_for_imported(local):
     def restore(owner, data):
-        report = local.for_owner(owner).import_file(io.BytesIO(data))
+        report = local.for_owner(owner).import_file(io.BytesIO(data), format="chatledger")
         return counts(report), [entry.reason for entry in report.skipped]
 
     local.create_session(key="s")
@@ -203,16 +217,19 @@ def test_a_later_backup_neither_deletes_a_session_nor_passes_for_imported(local)
     deleted = exported(local, "chatledger")
     local.restore_session("s")
     local.append("s", user("new"))
+    third = exported(local, "chatledger")
     restore("a", first)
     restore("b", deleted)
-    assert restore("a", deleted) == restore("b", exported(local, "chatledger")) == ((0, 0, 1), [])
+    assert restore("a", deleted) == restore("b", third) == ((0, 0, 1), [])
     assert restore("b", first) == ((0, 1, 0), ["a later version of it is stored"])
 
 
 def test_a_session_of_any_size_is_restored(repo, local):
     local.append(local.create_session(key="s").session_id, *[user("x" * 5000)] * 450)
     data = exported(local, "chatledger")
-    repo.import_file(io.BytesIO(data), limits=ImportLimits(conversation_bytes=1000))
+    repo.import_file(
+        io.BytesIO(data), format="chatledger", limits=ImportLimits(conversation_bytes=1000)
+    )
     assert exported(repo, "chatledger").splitlines()[2:] == data.splitlines()[2:]
 
 
@@ -220,29 +237,24 @@ def test_a_later_backup_adds_to_a_session_but_never_overwrites_it(repo, local):
     local.create_session(key="s")
     for text in "ab":
         [last] = local.append("s", user(text))
-        [entry] = repo.import_file(io.BytesIO(exported(local, "chatledger"))).imported
+        [entry] = repo.import_file(
+            io.BytesIO(exported(local, "chatledger")), format="chatledger"
+        ).imported
         assert entry.messages == 1
     local.update_message("s", last.message_id, content="c")
-    [failure] = repo.import_file(io.BytesIO(exported(local, "chatledger"))).failed
+    [failure] = repo.import_file(
+        io.BytesIO(exported(local, "chatledger")), format="chatledger"
+    ).failed
     assert "differs" in failure.reason
     assert texts(repo, "s") == ["a", "b"]
 
 
-def test_a_session_that_is_written_meanwhile_is_saved_as_of_one_moment(url, local, monkeypatch):
-    pages = backup.pages
-
-    def interrupted(scope, which, *, locked):
-        if not locked:
-            repo.append("s", user("late"))
-        return pages(scope, which, locked=locked)
-
-    monkeypatch.setattr(backup, "pages", interrupted)
-    with Repository(url) as database:
-        repo = database.for_owner("written meanwhile")
-        repo.create_session(key="s")
-        local.import_file(io.BytesIO(exported(repo, "chatledger")))
+def test_a_session_that_is_written_meanwhile_is_saved_as_of_one_moment(meanwhile, local):
+    repo, reader = meanwhile
+    repo.append(repo.create_session(key="s").session_id, user("first"))
+    restored(local, exported(reader(lambda: repo.append("s", user("late"))), "chatledger"))
     local.append("s", user("next"))
-    assert texts(local, "s") == ["late", "next"]
+    assert texts(local, "s") == ["first", "late", "next"]
 
 
 def test_a_session_whose_purge_has_begun_is_left_out(tmp_path):
@@ -252,4 +264,129 @@ def test_a_session_whose_purge_has_begun_is_left_out(tmp_path):
         with plain_engine(url).begin() as connection:
             connection.execute(tables.sessions.update().values(deleted_at=-1))
         data = exported(repo, "chatledger")
-        assert counts(repo.import_file(io.BytesIO(data))) == (0, 0, 0)
+        assert counts(repo.import_file(io.BytesIO(data), format="chatledger")) == (0, 0, 0)
+
+
+def test_an_upload_that_is_a_backup_is_restored_only_on_request(local, tmp_path):
+    theirs, ann = local.for_owner("theirs"), local.for_owner("ann")
+    theirs.set_state(None, {"plan": "enterprise"})
+    theirs.create_session(key="s")
+    (tmp_path / "b.jsonl").write_bytes(data := exported(theirs, "chatledger"))
+    for upload in io.BytesIO(data), tmp_path, zipped({"conversations.json": io.BytesIO(data)}):
+        with pytest.raises(FormatError, match='only with format="chatledger"'):
+            ann.import_file(upload)
+    assert (ann.get_state(None), ann.list_sessions().items) == ({}, [])
+    assert counts(ann.import_file(tmp_path, backups=True)) == (2, 0, 0)
+    assert counts(ann.import_file(tmp_path, backups=True)) == (0, 2, 0)
+
+
+def test_a_second_restore_adds_new_state_and_reports_state_that_differs(repo, local):
+    def save(**state):
+        local.set_state("s", state)
+        return exported(local, "chatledger")
+
+    local.create_session(key="s")
+    first, second = save(a=1), save(b=b"\0")
+    outcomes = [counts(restored(repo, data)) for data in (first, second, second, first)]
+    assert outcomes == [(1, 0, 0), (1, 0, 0), (0, 1, 0), (0, 1, 0)]
+    for changed in save(a=2, c=3), save(a=None):
+        assert "its state differs" in restored(repo, changed).failed[0].reason
+        assert repo.get_state("s") == {"a": 1, "b": b"\0"}
+
+
+def test_a_restore_that_adds_anything_ends_idleness(local, clock):
+    source, target = local.for_owner("a"), local.for_owner("b")
+    source.create_session(key="s")
+    for write in (
+        lambda: 0,
+        lambda: source.append("s", user("a")),
+        lambda: source.set_state("s", {"a": 1}),
+    ):
+        write()
+        clock.now += 10_000
+        assert restored(target, exported(source, "chatledger")).imported
+        assert target.purge(idle_for=timedelta(seconds=5)).sessions == 0
+
+
+def test_a_restore_does_not_bring_back_what_was_redacted(local):
+    source, target = local.for_owner("a"), local.for_owner("b")
+    [message] = source.append(source.create_session(key="s").session_id, user("4111"))
+    restored(target, exported(source, "chatledger"))
+    target.redact_message("s", message.message_id)
+    for _ in range(3):  # The backup's version is lower, the same, and higher.
+        assert not restored(target, exported(source, "chatledger")).imported
+        source.append("s", user("more"), state={"copy": "4111"})
+    assert b"4111" not in exported(target, "chatledger")
+
+
+def test_damaged_bytes_in_state_are_refused(local):
+    local.for_owner("a").set_state(None, {"n": b"secret"})
+    data = exported(local.for_owner("a"), "chatledger").replace(b"c2VjcmV0", b"c2Vj!!!!")
+    assert "damaged" in restored(local.for_owner("b"), data).failed[0].reason
+
+
+def test_a_session_of_too_many_messages_is_refused_alone(local):
+    for key, count in ("long", 3), ("short", 2):
+        local.append(local.create_session(key=key).session_id, *[user("a")] * count)
+    data, target = exported(local, "chatledger"), local.for_owner("new")
+    report = restored(target, data, limits=ImportLimits(max_messages=2))
+    assert (counts(report), "raise `max_messages`" in report.failed[0].reason) == ((1, 0, 1), True)
+    assert counts(restored(target, data)) == (1, 1, 0)
+
+
+def everyones(repo):
+    found = repo.list_sessions(owner_prefix="").items
+    return sorted((texts(repo.for_owner(s.owner), s.session_id)[0], s.owner, s.key) for s in found)
+
+
+def test_sessions_that_swap_owners_during_a_backup_are_each_restored_once(root, local):
+    for owner in "ann", "visitor":
+        root.for_owner(owner).create_session(key="k")
+        root.for_owner(owner).append("k", user(f"by {owner}"))
+
+    def sign_in(done, total):
+        if done == 1:
+            root.move_session("k", from_owner="ann", to_owner="zoe")
+            root.move_session("k", from_owner="visitor", to_owner="ann")
+
+    with pytest.warns(match="took another's key"):
+        data = exported(root, "chatledger", all_owners=True, progress=sign_in)
+    assert counts(restored(local, data, all_owners=True)) == (2, 0, 0)
+    assert everyones(local) == [("by ann", "ann", "k"), ("by visitor", "ann", None)]
+
+
+def test_a_backup_under_random_moves_holds_each_session_once(empty_url):
+    with Repository(empty_url, media="database") as root:
+        root.upgrade()
+        photo = ImagePart(data="QUJD" * 5000, mime_type="image/png")
+        places = {f"{number:02}": "abc"[number % 3] for number in range(12)}
+        for key, owner in places.items():
+            root.for_owner(owner).create_session(key=key)
+            root.for_owner(owner).append(key, user(key), ChatMessage(role="user", parts=[photo]))
+        chance, over, moved = random.Random(1), threading.Event(), threading.Semaphore(0)
+
+        def traffic():
+            while not over.is_set():
+                key, owner = chance.choice([*places]), chance.choice("abcd")
+                root.move_session(key, from_owner=places[key], to_owner=owner)
+                places[key] = owner
+                root.for_owner(owner).append(key, user("more"))
+                moved.release()
+
+        def await_a_move(done, total):
+            assert moved.acquire(timeout=60)
+
+        (thread := threading.Thread(target=traffic)).start()
+        try:
+            saved = [
+                exported(root, "chatledger", all_owners=True, progress=await_a_move)
+                for _ in range(3)
+            ]
+        finally:
+            over.set()
+            thread.join()
+    for data in saved:
+        with Repository("sqlite://") as target:
+            target.upgrade()
+            assert counts(restored(target, data, all_owners=True)) == (12, 0, 0)
+            assert [(text, key) for text, _, key in everyones(target)] == [(k, k) for k in places]

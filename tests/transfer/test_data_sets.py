@@ -79,7 +79,7 @@ def test_the_ai_sdks_ui_messages_come_back_as_they_were(local, wrap):
     [entry] = local.import_file(wrap(ui)).imported
     messages = local.list_messages(entry.session_id)
     assert (messages[0].text, answers(messages)) == ("Sail?", {"tide": "low"})
-    assert ai_sdk.encode(messages, instructions=True) == {"messages": ui}
+    assert ai_sdk.encode([m.to_model() for m in messages], instructions=True) == {"messages": ui}
     assert counts(local.import_file(wrap(ui))) == (0, 1, 0)
 
 

@@ -3,7 +3,6 @@
 import io
 import json
 import tracemalloc
-from uuid import uuid4
 
 import pytest
 from markdown_it import MarkdownIt
@@ -14,10 +13,9 @@ from chatledger import (
     InvalidInputError,
     Message,
     NotFoundError,
-    Repository,
     ToolCall,
 )
-from chatledger.transfer import backups as listing
+from chatledger.transfer.data_sets import PROVIDERS
 from tests.transfer.samples import counts, exported, jsonl, request, texts
 
 REPLY = ChatMessage(role="assistant", content="ok")
@@ -121,16 +119,11 @@ def test_an_export_makes_few_copies_of_a_sessions_photos(local, tmp_path, format
         tracemalloc.stop()
 
 
-def test_a_session_that_changes_while_it_is_read_is_exported_as_of_one_moment(url, monkeypatch):
-    def pages(*which, **options):
-        yield from real(*which, **options)
-        writer.update_message("s", first.message_id, content="edited")
-
-    with Repository(url) as root:
-        writer, real = root.for_owner(str(uuid4())), listing.pages
-        first, _ = chat(writer, "s", "a", REPLY)
-        monkeypatch.setattr(listing, "pages", pages)
-        assert json.loads(exported(writer, "anthropic")) == request("edited", "ok")
+def test_a_session_that_changes_while_it_is_read_is_exported_as_of_one_moment(meanwhile):
+    writer, reader = meanwhile
+    first, _ = chat(writer, "s", "a", REPLY)
+    repo = reader(lambda: writer.update_message("s", first.message_id, content="edited"))
+    assert json.loads(exported(repo, "anthropic")) == request("edited", "ok")
 
 
 def test_markdown_shows_markup_as_text(local):
@@ -161,6 +154,7 @@ def test_owners_who_share_an_id_get_a_folder_each(local, tmp_path):
         local.for_owner(owner).create_session(1)
     assert local.export_file(tmp_path, format="history", all_owners=True) == 2
     assert counts(local.import_file(tmp_path)) == (2, 0, 0)
+    assert counts(local.import_file(tmp_path)) == (0, 2, 0)
 
 
 def test_an_owners_view_cannot_span_owners(repo):
@@ -180,3 +174,47 @@ def test_a_summary_whose_originals_are_not_stored_stays_in_a_request(local):
     local.import_history(jsonl(document))
     line = json.loads(exported(local, "openai_chat", include_compacted=True))
     assert [message["content"] for message in line["messages"]] == ["gist", "Hi", "ok"]
+
+
+def test_an_export_holds_the_whole_transcript_after_compactions(local):
+    stored = chat(local, "s", *(m for n in range(4) for m in (f"question {n}", REPLY)))
+    for kept in stored[2], stored[6]:
+        summary = ChatMessage(role="user", content="gist")
+        local.compact_messages("s", summary, before=kept.message_id)
+    full, plain = (local.export_history("s", plain=p).to_json().encode() for p in (False, True))
+    for data in full, exported(local, "markdown"):
+        assert (data.count(b"question"), data.count(b"gist")) == (4, 2)
+    for data in plain, *(exported(local, name) for name in PROVIDERS):
+        assert (data.count(b"question"), data.count(b"gist")) == (4, 0)
+
+
+@pytest.mark.parametrize("format", ["chatledger", "markdown"])
+def test_the_repository_must_be_told_whose_sessions_to_export(local, tmp_path, format):
+    chat(local, "mine", "a")
+    local.for_owner("ann").set_state(None, {"a": 1})
+    (target := tmp_path / "out").write_text("good")
+    with pytest.raises(InvalidInputError, match="other owners"):
+        local.export_file(target, format=format)
+    assert target.read_text() == "good"
+    assert local.for_owner("").export_file(target, format=format) == 1
+    assert local.export_file(target, format=format, sessions=["mine"]) == 1
+
+
+def test_an_export_never_replaces_its_database(connect, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    repo = connect(f"sqlite:///file:{folder}/chat.db?uri=true")
+    repo.upgrade()
+    [message] = chat(repo, "s", "a")
+    (tmp_path / "linked").symlink_to(folder)
+    (tmp_path / "hard").hardlink_to(folder / "chat.db")
+    (tmp_path / f"{message.session_id}.json").symlink_to(folder / "chat.db-wal")
+    names = "chat.db", "chat.db-wal", "../data/chat.db-shm", "chat.db-journal"
+    with (folder / "chat.db-wal").open("ab") as opened:
+        for target in opened, tmp_path / "hard", *(tmp_path / "linked" / name for name in names):
+            with pytest.raises(InvalidInputError, match="database itself"):
+                repo.export_file(target, format="chatledger")
+            with pytest.raises(InvalidInputError, match="database itself"):
+                repo.export_history("s", target)
+    with pytest.raises(InvalidInputError, match="database itself"):
+        repo.export_file(tmp_path, format="history")
+    assert texts(repo, "s") == ["a"]

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from chatledger import FormatError, ImportLimits, InvalidInputError, LimitError, StorageError
-from chatledger.transfer import reading as records
 from chatledger.transfer.sources import HEAD_BYTES
 from tests.transfer.samples import (
     Pipe,
@@ -94,8 +93,8 @@ def test_a_file_that_breaks_off_keeps_what_came_before(repo):
         (b"name,age\nAda,36\n", "not valid JSON"),
         (b"%PDF-1.7\n\xe2\xe3", "not valid JSON"),
         (b'["\xe9"]', "not UTF-8"),
-        (b'[{"a":' + b"1" * 5000 + b"}]", "not valid JSON"),
-        (b"[1e99999999999999999999]", "not valid JSON"),
+        (b'[{"a":' + b"1" * 5000 + b"}]", "too many digits"),
+        (b"[1e99999999999999999999]", "infinity"),
         (b'{"name": "left-pad"}', "known format"),
         (b'[{"chatledger_backup": 1}, {"messages": 0}]', "as it was written"),
         (zipped({"conversations.json": array(chatgpt("a"))}).getvalue()[:-30], "ZIP is truncated"),
@@ -234,6 +233,7 @@ def test_a_conversation_past_a_limit_is_refused_alone(local, container, name, li
         claude(said("1", "assistant", "", content=[{"type": "tool_result"}] * 4)),
         {"conversations": [{"from": "human", "value": "a"}] * 4},
         history("a", "b"),
+        {"contents": [{"role": "user", "parts": [{"functionResponse": {"name": "f"}}] * 4}]},
     ],
 )
 def test_a_conversation_of_too_many_messages_is_refused(local, record):
@@ -251,15 +251,51 @@ def test_values_count_towards_the_limit_but_commas_in_text_do_not(local, monkeyp
     assert "20 JSON values; raise `max_messages`" in report.failed[0].reason
 
 
-def test_a_long_string_of_hex_digits_is_scanned_only_a_few_times(local, monkeypatch):
-    scanned, take = [], records._take_mended
-    monkeypatch.setattr(
-        records, "_take_mended", lambda held: scanned.append(len(held)) or take(held)
-    )
-    lines = request("af" * 10 * HEAD_BYTES), request("fa" * 10 * HEAD_BYTES)
-    limits = ImportLimits(conversation_bytes=21 * HEAD_BYTES)
-    assert counts(local.import_file(array(*lines), limits=limits)) == (2, 0, 0)
-    assert sum(scanned) < 4 * 40 * HEAD_BYTES
+@pytest.mark.parametrize("shift", range(8))
+def test_brackets_quotes_and_backslashes_at_the_edge_of_a_read_stay_text(local, shift):
+    start = len(array(request("")).getvalue().partition(b'""')[0]) + 1
+    text = "x" * (HEAD_BYTES - start - shift) + '\\"]}\\'
+    first, _ = local.import_file(array(request(text), request("b"))).imported
+    assert texts(local, first.session_id) == [text]
+
+
+@pytest.mark.parametrize("item", [b"null", b'"a]"', b'{"a": NaN}', b'{"a": "\xed\xa0\x80"}'])
+def test_an_item_that_is_no_conversation_spoils_only_itself(local, item):
+    data = array(request("a"), "here", request("b")).getvalue().replace(b'"here"', item)
+    report = local.import_file(io.BytesIO(data))
+    assert (counts(report), report.failed[0].place) == ((2, 0, 1), "the file, conversation 2")
+
+
+@pytest.mark.parametrize("end", [b"", b", ", b"}", b"]]", b"] junk", b', "a'])
+def test_an_array_that_ends_badly_is_reported(local, end):
+    report = local.import_file(io.BytesIO(array(request("a")).getvalue()[:-1] + end))
+    assert counts(report) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_damaged_bytes_are_refused_and_not_replaced(local, encoding):
+    def saved(*records):
+        text = "\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+        return io.BytesIO(text.encode(encoding, "surrogatepass"))
+
+    report = local.import_file(saved(request("a"), request("b\ud83d"), request("c")))
+    assert (counts(report), "not UTF-" in report.failed[0].reason) == ((2, 0, 1), True)
+    with pytest.raises(FormatError, match="not UTF-"):
+        local.import_history(saved(history("b\ud83d")))
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "end"),
+    [
+        (b'{"version":1,"messages":[', b'{"message":{"content":""}}', b"]}"),
+        (b'{"messages":[', b'{"role":"user","content":""}', b"]}"),
+    ],
+)
+def test_too_many_tiny_messages_are_counted_before_any_is_parsed(local, start, item, end):
+    """The syntax error in the first would be the cause if it had been read."""
+    file = io.BytesIO(start + b"?" + b",".join([item] * (10**6 // 2 + 1)) + end)
+    with pytest.raises(LimitError, match="JSON values; raise `max_messages`"):
+        local.import_file(file)
 
 
 def test_a_zip_that_unpacks_too_far_is_refused(local):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.transfer.samples import array, counts, open_webui, texts
+from tests.transfer.samples import array, counts, jsonl, open_webui, texts
 
 ASK = {"role": "user", "content": "Tide?"}
 USE = {"type": "tool_use", "id": "c", "name": "tide"}
@@ -17,8 +17,13 @@ def claude(*blocks, **fields):
     return {"uuid": "k", "chat_messages": [reply]}
 
 
-def chatgpt(content):
-    message = {"author": {"role": "user"}, "content": content}
+def ui_tool(**fields):
+    part = {"type": "tool-tide", "toolCallId": "c", "state": "output-available", **fields}
+    return {"messages": [{"id": "a", "role": "assistant", "parts": [part]}]}
+
+
+def chatgpt(content, **fields):
+    message = {"author": {"role": "user"}, "content": content, **fields}
     return {"id": "g", "mapping": {"1": {"message": message}}}
 
 
@@ -42,6 +47,11 @@ ARGUMENTS = {"name": "tide", "arguments": {"at": "Oslo"}}
         ({"messages": [{"role": "user", "said": "Tide?"}]}, "said"),
         ({"contents": [{"parts": [{"text": "Hi"}]}], "systemInstruction": {"text": "Be"}}, "text"),
         (chatgpt({"content_type": "text", "value": "Tide?"}), "value"),
+        (chatgpt({"content_type": "text", "parts": ["Hi"], "output": "At six"}), "output"),
+        (chatgpt({"content_type": "text", "parts": [""]}, output="At six"), "output"),
+        (claude({"type": "text", "text": ""}, reply="At six"), "reply"),
+        (ui_tool(input={}, result="At six"), "result"),
+        (ui_tool(args={"at": "Oslo"}, output="At six"), "args"),
         (chatgpt({"content_type": "multimodal_text", "parts": [WORDS]}), "value"),
         (chatgpt({"content_type": "text", "parts": [""], "value": "Tide?"}), "value"),
         ({"conversations": [{"from": "gpt", "value": "Six", "content": "Or ten"}]}, "content"),
@@ -135,6 +145,7 @@ def test_a_requests_settings_are_not_taken_for_words(local):
     ("record", "said"),
     [
         (chatgpt({"content_type": "code", "parts": [], "text": "Tide?"}), "Tide?"),
+        (chatgpt({"content_type": "execution_output", "text": "", "output": "6"}), "6"),
         ({"conversations": None, "messages": [ASK]}, "Tide?"),
         ({"conversations": [], "messages": [ASK]}, "Tide?"),
         (claude({"type": "thinking", "thinking": "Hm"}, text="Hm"), ""),
@@ -143,3 +154,21 @@ def test_a_requests_settings_are_not_taken_for_words(local):
 def test_words_are_read_once_from_whichever_key_has_them(local, record, said):
     [entry] = local.import_file(array(record)).imported
     assert texts(local, entry.session_id) == [said]
+
+
+def test_further_words_in_a_turn_are_named(local):
+    with pytest.warns(match="response: stands beside"):
+        local.import_file(array({"messages": [ASK | {"response": "At six"}]}))
+
+
+@pytest.mark.parametrize(
+    ("turn", "place"),
+    [
+        ({"message": {"content": "Tide?"}, "reply": {"content": "At six"}}, "turn 1: reply"),
+        ({"message": {"content": "", "text": "Tide?"}}, "turn 1: message.text"),
+    ],
+)
+def test_words_under_an_unknown_key_of_a_history_file_are_named(local, turn, place):
+    for read in local.import_file, local.import_history:
+        with pytest.warns(match=f"{place} is no field of the format"):
+            read(jsonl({"version": 1, "messages": [turn]}))

@@ -22,7 +22,7 @@ KEY = "chatgpt:c1"
 
 
 def take(repo, *paths, **fields):
-    return repo.import_file(array(chatgpt(*paths, **fields)), variants=True)
+    return repo.import_file(array(chatgpt(*paths, **fields)))
 
 
 def lines(repo, key=KEY):
@@ -65,7 +65,7 @@ def test_claude_and_open_webui_have_variants_too(local):
         said("2", "assistant", "b", "1"),
         said("3", "assistant", "x", "1"),
     )
-    local.import_file(array(chat, open_webui("ab", "ax")), variants=True)
+    local.import_file(array(chat, open_webui("ab", "ax")))
     assert lines(local, "claude:k1") == lines(local, "open_webui:w1") == {"ab", "ax"}
 
 
@@ -97,12 +97,14 @@ def test_a_variant_that_was_purged_stays_away(local):
     assert counts(take(local, "ax", "abc")) == (0, 1, 0)
 
 
-@pytest.mark.parametrize("later", ["abc", "ay"])
-def test_an_import_without_variants_never_writes_to_or_deletes_another_line(local, later):
+@pytest.mark.parametrize(
+    ("later", "all_lines"), [("abc", {"abc", "ax"}), ("ay", {"ab", "ax", "ay"})]
+)
+def test_an_import_without_variants_brings_one_line_and_deletes_no_other(local, later, all_lines):
     take(local, "ax", "ab")
     local.switch_variant(KEY, named(local, "x"))
-    [fork] = local.import_file(array(chatgpt("ab", "ax", later))).imported
-    assert (lines(local), texts(local, fork.session_id)) == ({"ab", "ax"}, list(later))
+    local.import_file(array(chatgpt("ab", "ax", "az", later)), variants=False)
+    assert (lines(local), texts(local, KEY)) == (all_lines, list("ax"))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,15 +1,26 @@
-"""Files that release 0.1.0 read differently, and a backup of what it made of them.
+"""Files that earlier releases read differently, and backups of what they made of them.
 
-With 0.1.0 installed, `python -m tests.transfer.upgraded` writes that backup again.
+With 0.1.0 or 0.2.0 installed, `python -m tests.transfer.upgraded` writes its backup again.
 """
 
 import io
 from pathlib import Path
 
 from chatledger import Repository
-from tests.transfer.samples import array, chatgpt, claude, history, node, open_webui, said, zipped
+from tests.transfer.samples import (
+    array,
+    chatgpt,
+    claude,
+    history,
+    node,
+    open_webui,
+    request,
+    said,
+    zipped,
+)
 
 BACKUP = Path(__file__).with_name("imported_by_0.1.0.jsonl")
+LATER_BACKUP = Path(__file__).with_name("imported_by_0.2.0.jsonl")
 
 
 def files():
@@ -31,9 +42,21 @@ def files():
     ]
 
 
+def later_file():
+    cited = chatgpt("ax", "ab")
+    cited["mapping"]["b"]["message"]["content"]["parts"] = ["b \ue200cite\ue202turn0search1\ue201"]
+    call = {"role": "model", "parts": [{"functionCall": {"name": "look", "args": {"at": 1.0}}}]}
+    thinking = request("a", "<think>Hm</think>b")
+    return array(cited, {"contents": [call]}, thinking, request("\ud83d"), history("a"), history())
+
+
 if __name__ == "__main__":
     with Repository("sqlite://") as repo:
         repo.upgrade()
-        for file in files():
-            repo.import_file(file, branches=True)
-        repo.export_file(BACKUP, format="chatledger")
+        if hasattr(repo, "list_variants"):
+            repo.import_file(later_file(), variants=True)
+            repo.export_file(LATER_BACKUP, format="chatledger")
+        else:
+            for file in files():
+                repo.import_file(file, branches=True)
+            repo.export_file(BACKUP, format="chatledger")

@@ -1,22 +1,24 @@
-"""`import`.
-
-`export`.
-"""
+"""The commands `import` and `export`."""
 
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import IO, Annotated, Any
 
 import typer
-from sqlalchemy import make_url
 
-from chatledger import ImportEntry, ImportLimits, ImportReport, Repository
+from chatledger import (
+    FormatError,
+    ImportEntry,
+    ImportLimits,
+    ImportReport,
+    LimitError,
+    Repository,
+    StorageError,
+)
 from chatledger.cli.invocation import (
     AllOwners,
-    IncludeCompacted,
     Invocation,
     UsageError,
     invocation,
@@ -30,7 +32,6 @@ from chatledger.cli.output import (
     say,
     without_passwords,
 )
-from chatledger.errors import FormatError, LimitError, StorageError
 
 _LIMITS = ImportLimits()
 _MOST_LISTED = 20
@@ -53,11 +54,11 @@ def import_files(
         str | None, typer.Option(metavar="NAME", help="By default, told from the structure.")
     ] = None,
     branches: Annotated[
-        bool, typer.Option("--branches", help="Also a chat's other branches, as forks.")
+        bool, typer.Option("--branches", help="Make forks of a chat's other branches.")
     ] = False,
     variants: Annotated[
-        bool, typer.Option("--variants", help="Also a chat's other branches, in its session.")
-    ] = False,
+        bool | None, typer.Option(help="Keep a chat's other branches in its session (the default).")
+    ] = None,
     attachments: Annotated[
         bool, typer.Option(help="Store the photos and files that an export holds.")
     ] = True,
@@ -107,6 +108,7 @@ def import_files(
         "variants": variants,
         "attachments": attachments,
         "all_owners": all_owners,
+        "backups": True,
         "limits": limits,
     }
     whole = ImportReport()
@@ -202,7 +204,9 @@ def export(
     plain: Annotated[
         bool, typer.Option("--plain", help="A History File with only its documented fields.")
     ] = False,
-    include_compacted: IncludeCompacted = False,
+    include_compacted: Annotated[
+        bool, typer.Option(help="Also the messages that summaries replaced.")
+    ] = True,
     skip_truncated: Annotated[
         bool, typer.Option("--skip-truncated", help="JSONL without replies that hit a token limit.")
     ] = False,
@@ -225,7 +229,8 @@ def export(
     if not output or (output == "-" and format and (run.json or format == "history")):
         raise UsageError("say where to write with -o")
     chats = run.reaching(all_owners)
-    _spare_the_database(run, output)
+    if run.owner is None:  # The repository refuses to guess whose sessions are meant.
+        chats = run.database
     is_backup = format == "chatledger"
     ids = [run.session(name, include_deleted=is_backup).session_id for name in sessions or ()]
 
@@ -248,13 +253,6 @@ def export(
     if output != "-":
         sentence = f"Exported {count(written, 'session')} to {output}."
         run.report({"sessions": written, "path": output}, sentence)
-
-
-def _spare_the_database(run: Invocation, output: str) -> None:
-    url = make_url(run.url)
-    with suppress(OSError):
-        if url.get_backend_name() == "sqlite" and Path(output).samefile(url.database or ""):
-            raise UsageError(f"{output} is the database itself")
 
 
 @contextmanager

@@ -1,10 +1,6 @@
-"""Going back to an earlier message, in place or in a copy.
+"""Copies of a session: a fork, a move to another owner, and the rows that a backup carries.
 
-Either way the session is as it was before the compaction that archived that message.
-
-Giving a session to another owner. Citus cannot change a row's owner, so it is copied.
-
-Carrying a session's rows elsewhere, for a fork, a move or a backup.
+A move is a copy and a delete, because Citus cannot change a row's owner.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +36,11 @@ from chatledger.store.sessions import (
     to_session,
 )
 from chatledger.store.state import put_state, read_state
-from chatledger.store.variants import entries, reopen
+from chatledger.store.variants import entries, refuse_on_thread, reopen
+
+_COUNTERS = "last_position", "last_message_id", "compacted_at", "edited_through"
+_STATE_PAGE_SIZE = 50
+_ASIDE_FIELDS = [name for name in asides.c.keys() if name not in ("owner", "session_id")]  # noqa: SIM118
 
 
 class CopyMethods(BaseRepository):
@@ -57,10 +57,13 @@ class CopyMethods(BaseRepository):
         """An independent copy of a session, up to and with the message `at`, or whole.
 
         Archived messages are copied; deleted ones, variants and state are not. The copies get new
-        ids, and their tokens do not count again in `usage`.
+        ids, and their tokens do not count again in `usage`. On a LangGraph thread, `key` is
+        refused: use the saver's `copy_thread`.
         """
         scope = self._scope
         source = lock_session(scope, session)
+        if key:  # A graph would start on it with no state.
+            refuse_on_thread(scope, source)
         copied = [of_session(source.session_id), ON_LINE, VISIBLE]
         if end := at and line_outline(scope, source.session_id, at):
             copied.append(~after(place_of(end)))
@@ -110,9 +113,7 @@ class CopyMethods(BaseRepository):
                     record_write(source, row, quiet=True, key=key) if key else row._mapping
                 )
             target, session_id = replace(source, owner=to_owner), row.session_id
-            if is_referred_to(
-                source, session_id
-            ):  # The original goes, and a cascade would follow it.
+            if is_referred_to(source, session_id):  # A cascade would follow the original.
                 raise ConflictError("a row of another table refers to the session; remove it first")
             moved = insert_session(target, to_session({**row._mapping, "key": key or row.key}))
             copy_messages(source, target, moved, of_session(session_id))
@@ -121,25 +122,10 @@ class CopyMethods(BaseRepository):
             for values in state_pages(source, session_id):
                 put_state(target, session_id, values)
             remove_session(source, session_id)
-            return to_session(
-                record_write(target, moved, **{name: row._mapping[name] for name in _KEPT})
-            )
+            kept = {name: row._mapping[name] for name in ("updated_at", "activity", *_COUNTERS)}
+            return to_session(record_write(target, moved, **kept))
 
         return replace(self._store, owner=from_owner).write(move)
-
-
-_KEPT = (
-    "updated_at",
-    "activity",
-    "last_position",
-    "last_message_id",
-    "compacted_at",
-    "edited_through",
-)
-
-
-_STATE_PAGE_SIZE = 50
-_ASIDE_FIELDS = [name for name in asides.c.keys() if name not in ("owner", "session_id")]  # noqa: SIM118
 
 
 def read_asides(scope: Scope, session_id: int, *, locked: bool) -> list[dict[str, int]]:

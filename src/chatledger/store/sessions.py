@@ -330,9 +330,14 @@ def session_ids(store: Store, condition: ColumnElement[bool]) -> Iterator[int]:
         last = page[-1]
 
 
-def oldest_first(scope: Scope, include_deleted: bool) -> list[int]:
-    """The ids of all this owner's sessions, but for those whose purge has begun."""
+def oldest_first(scope: Scope, all_owners: bool, include_deleted: bool) -> list[tuple[Any, ...]]:
+    """The owner, id and `created_at` of each session, but for those whose purge has begun.
+
+    It is one statement, so that a session which is being moved is listed once.
+    """
     c = sessions.c
     visible = c.deleted_at >= 0 if include_deleted else c.deleted_at == 0
-    query = select(c.session_id).where(owned(sessions), visible)
-    return scope.scalars(query.order_by(c.created_at, c.activity, c.session_id))
+    query = select(c.owner, c.session_id, c.created_at).where(visible)
+    query = query if all_owners else query.where(owned(sessions))
+    ordered = query.order_by(c.owner, c.created_at, c.activity, c.session_id)
+    return list(map(tuple, scope.execute(ordered)))

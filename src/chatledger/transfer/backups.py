@@ -1,28 +1,27 @@
-"""Reading a session for an export, which may hold far more bytes of photos than of text.
-
-Writing a backup, in the format that docs/backups.md fixes.
+"""Backups, in the format that docs/backups.md fixes.
 
 Every later release must read what this one writes. The fields are those of `Session` and `Message`,
 so a new field there, or a new kind of part, raises `VERSION`; and no name or default may change.
 
-Reading a backup. A session waits in a spool until its end is seen, and is then stored whole.
+Both ways, a session waits in a spool until it is whole.
 """
 
 import shutil
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, starmap
 from tempfile import SpooledTemporaryFile
-from typing import IO, Annotated, Any, NamedTuple
+from typing import IO, Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import Base64Bytes, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 from pydantic_core import to_json
 
 from chatledger.db.keys import Keyring, required
-from chatledger.db.scope import Scope
+from chatledger.db.scope import Scope, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import (
     ChatLedgerError,
@@ -32,12 +31,11 @@ from chatledger.errors import (
     LimitError,
     NotFoundError,
 )
+from chatledger.formats.shared.wire import filled
 from chatledger.models import Message, Session
-from chatledger.models.messages import MAX_INT64, Int64, Key, MediaPart, Value, describe, trusted
-from chatledger.store.conditions import ON_LINE, UNARCHIVED, VISIBLE, of_session
+from chatledger.models.messages import MAX_INT64, Int64, Key, Value, describe, trusted
+from chatledger.store.conditions import of_session
 from chatledger.store.copies import put_asides, read_asides, state_pages
-from chatledger.store.media import with_media
-from chatledger.store.messages import read_page
 from chatledger.store.methods import StateValue
 from chatledger.store.rows import Placed, insert, pages
 from chatledger.store.sessions import (
@@ -50,37 +48,24 @@ from chatledger.store.sessions import (
     to_session,
 )
 from chatledger.store.state import OF_OWNER, put_state, read_state
-from chatledger.transfer.conversations import ImportLimits, Refused
-from chatledger.transfer.merging import ALREADY, Outcome
+from chatledger.transfer.conversations import (
+    MAX_MESSAGES,
+    ImportEntry,
+    ImportLimits,
+    Refused,
+    check_messages,
+    warn,
+)
+from chatledger.transfer.merging import ALREADY
 from chatledger.transfer.reading import BACKUP_HEADER, lines
 from chatledger.transfer.sources import Document, parse, writing
 
-
-def messages_to_export(scope: Scope, session_id: int, archived: bool, media: bool) -> list[Message]:
-    """The current line, a page at a time. Without `media`, parts have no `data`."""
-    version = find_session(scope, session_id).version
-    which = of_session(session_id), VISIBLE, ON_LINE if archived else UNARCHIVED
-    messages: list[Message] = []
-    for page in pages(scope, *which, locked=False, load_media=media):
-        messages += (message if media else _words(scope, message) for message, _ in page)
-    if find_session(scope, session_id).version == version:
-        return messages
-    messages.clear()  # The pages may be of different moments, which one listing is not.
-    return with_media(scope, read_page(scope, session_id, None if archived else False))
-
-
-def _words(scope: Scope, message: Message) -> Message:
-    if message.role == "tool":  # Base64 within its text may be kept by reference too.
-        [message] = with_media(scope, [message])
-    for part in message.parts:
-        if isinstance(part, MediaPart):
-            part.data = ""
-    return message
-
-
 VERSION = 2
 SPOOL_BYTES = 2**23
+_LINE_BYTES = 2**31  # Above the largest row of any of the databases.
+_SETTINGS = {"key", "title", "provider", "model", "metadata", "deleted_at"}
 
+V = TypeVar("V", bound=Value)
 _Counter = Annotated[int, Field(strict=True, ge=0, le=2**62)]  # Later writes must count on from it.
 
 
@@ -111,14 +96,15 @@ class Spelling:
             line = to_json({"encrypted": self._keyring.seal_as_text("", "backup", line)})
         return line + b"\n"
 
-    def read(self, line: bytes) -> dict[str, Any]:
-        value = parse(line)
+    def read(self, line: bytes, most_messages: int = MAX_MESSAGES) -> dict[str, Any]:
+        value = parse(line, most_messages=most_messages)
         if self._keyring:
             sealed = value.get("encrypted") if isinstance(value, dict) else None
             try:
-                value = parse(self._keyring.open_text("", "backup", str(sealed)))
+                line = self._keyring.open_text("", "backup", str(sealed))
             except EncryptionError:
                 raise FormatError("an encrypted line is damaged") from None
+            value = parse(line, most_messages=most_messages)
         return value if isinstance(value, dict) else {}
 
 
@@ -128,6 +114,7 @@ class Writer:
     def __init__(self, store: Store, file: IO[bytes], owners: int, encrypt: bool) -> None:
         self._store, self._file, self._blocks = store, file, 0
         self._spelling = Spelling(store.database.settings.keyring if encrypt else None)
+        self._keys: set[tuple[str, str]] = set()
         store.blocking(file.write, self._spelling.header(owners))
 
     def close(self) -> None:
@@ -141,20 +128,27 @@ class Writer:
             store.read(copy, spool)
 
     def add_session(self, store: Store, session_id: int) -> bool:
-        """Write a session as it was at one moment. Raises `NotFoundError` if it has been purged."""
+        """Write a session as it was at one moment. Raises `NotFoundError` if it is gone."""
 
-        def copy(scope: Scope, spool: IO[bytes], locked: bool) -> bool:
+        def copy(scope: Scope, spool: IO[bytes], locked: bool) -> SessionRow | None:
             find = lock_session if locked else find_session
             row = find(scope, session_id, include_deleted=True)
-            fields = {
-                name: value for name in SavedSession.model_fields if (value := row._mapping[name])
-            }
-            self._fill(scope, spool, {"session": fields}, session_id, locked)
+            fields = {name: row._mapping[name] for name in SavedSession.model_fields}
+            if (row.owner, row.key) in self._keys:  # A restore would refuse the whole session.
+                del fields["key"]
+            self._fill(scope, spool, {"session": filled(**fields)}, session_id, locked)
             # Every write raises the version, so an unchanged row means unchanged messages.
-            return locked or find(scope, session_id, include_deleted=True) == row
+            return row if locked or find(scope, session_id, include_deleted=True) == row else None
 
         with self._block() as spool:
-            return store.read(copy, spool, False) or store.write(copy, spool, True)
+            row = store.read(copy, spool, False) or store.write(copy, spool, True)
+        if row and (row.owner, row.key) in self._keys:
+            warn(
+                f"session {session_id} took another's key during the backup; it is saved with none"
+            )
+        elif row and row.key:
+            self._keys.add((row.owner, row.key))
+        return True
 
     @contextmanager
     def _block(self) -> Iterator[IO[bytes]]:
@@ -188,9 +182,9 @@ class Writer:
         keep(spool, [self._spelling.write(**counts)])
 
 
-def has_state(scope: Scope) -> bool:
+def has_state(store: Store) -> bool:
     """Whether the owner has state of its own."""
-    return bool(read_state(scope, OF_OWNER, last=1))
+    return bool(store.read(read_state, OF_OWNER, last=1))
 
 
 def keep(spool: IO[bytes], lines: Iterable[bytes]) -> None:
@@ -212,11 +206,6 @@ def _message_fields(placed: Placed) -> dict[str, Any]:
     return fields | ({"tiebreak": tiebreak} if tiebreak else {})
 
 
-_LINE_BYTES = 2**31  # Above the largest row of any of the databases.
-_SECOND_OWNER = "a session of a second owner needs `all_owners`"
-_TRUNCATED = "the backup is truncated: its end is missing"
-
-
 class _SavedMessage(Message):
     tiebreak: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
 
@@ -233,14 +222,7 @@ class _SavedAside(Value):
 class _SavedState(Value):
     name: Key
     value: StateValue = None
-    bytes: Base64Bytes | None = None
-
-
-_KINDS: dict[str, type[Value]] = {
-    "message": _SavedMessage,
-    "aside": _SavedAside,
-    "state": _SavedState,
-}
+    bytes: Annotated[str, AfterValidator(partial(b64decode, validate=True))] | None = None
 
 
 class Saved(NamedTuple):
@@ -249,13 +231,12 @@ class Saved(NamedTuple):
     place: str
     session: SavedSession
     spool: IO[bytes]
-    spelling: Spelling
+    read: Callable[[bytes], dict[str, Any]]
 
 
 def is_backup(document: Document) -> bool:
     with suppress(ChatLedgerError):
-        first = parse(document.head.lstrip().partition(b"\n")[0])
-        return isinstance(first, dict) and BACKUP_HEADER in first
+        return BACKUP_HEADER in Spelling(None).read(document.head.lstrip().partition(b"\n")[0])
     return False
 
 
@@ -267,13 +248,13 @@ def saved_sessions(
     for _, first in rows:  # Backups may be concatenated.
         spelling = _check_header(first, all_owners, keyring)
         with SpooledTemporaryFile(SPOOL_BYTES) as spool:
-            yield from _sessions(document.name, rows, spool, spelling, all_owners)
+            yield from _sessions(document.name, rows, spool, spelling, all_owners, limits)
 
 
-def _check_header(line: bytes | None, all_owners: bool, keyring: Keyring | None) -> Spelling:
+def _check_header(line: bytes, all_owners: bool, keyring: Keyring | None) -> Spelling:
     header = {}
     with suppress(ChatLedgerError):
-        header = _parse(line, Spelling(None))
+        header = Spelling(None).read(line)
     if type(version := header.get(BACKUP_HEADER)) is not int or version < 1:
         raise FormatError("expected the first line of a chatledger backup")
     if version > VERSION:
@@ -287,38 +268,38 @@ def _check_header(line: bytes | None, all_owners: bool, keyring: Keyring | None)
 
 def _sessions(
     name: str,
-    rows: Iterator[tuple[str, bytes | None]],
+    rows: Iterator[tuple[str, bytes]],
     spool: IO[bytes],
     spelling: Spelling,
     all_owners: bool,
+    limits: ImportLimits,
 ) -> Iterator[Saved | Refused]:
+    read = partial(spelling.read, most_messages=limits.max_messages)
     saved: Saved | None = None
     owners: set[str] = set()
     counts: Counter[str] = Counter()
     sessions, passing_over = 0, False
     for place, line in rows:
         try:
-            match fields := _parse(line, spelling):
+            _require(line, "the line is larger than any row; raise `conversation_bytes`")
+            match fields := read(line):
                 case {"session": _} | {"owner": _}:
                     if saved:
                         yield _refused(saved.place, FormatError("the session has no end"), saved)
                     saved, counts, sessions, passing_over = None, Counter(), sessions + 1, False
                     spool.seek(0)
                     spool.truncate()
-                    saved = Saved(place, _head(fields), spool, spelling)
+                    saved = Saved(place, _head(fields), spool, read)
                     owners.add(saved.session.owner)
-                    _require(len(owners) == 1 or all_owners, _SECOND_OWNER)
-                case {"message": _} | {"aside": _} | {"state": _} if saved and line:
-                    counts["messages" if "message" in fields else "others"] += 1
-                    keep(spool, [line, b"\n"])
+                    _require(len(owners) == 1 or all_owners, "a second owner needs `all_owners`")
+                case {"message": _} | {"aside": _} | {"state": _} if saved:
+                    kind = next(kind for kind in ("message", "aside", "state") if kind in fields)
+                    _require(kind == "state" or saved.session.session_id, "it is in no session")
+                    counts[kind] += 1
+                    check_messages(counts["message"], limits.max_messages)
+                    keep(spool, [kind.encode(), line, b"\n"])
                 case {"messages": expected} if saved:
-                    _require(
-                        expected == counts["messages"], "some of the session's messages are missing"
-                    )
-                    _require(
-                        fields.get("others", 0) == counts["others"],
-                        "some of the session's state or variants are missing",
-                    )
+                    _check_counts(counts, expected, fields.get("others", 0))
                     yield saved
                     saved = None
                 case {"sessions": expected}:
@@ -331,26 +312,27 @@ def _sessions(
             if not passing_over:
                 yield _refused(place, error, saved)
             saved, passing_over = None, True
-    yield _refused(name, FormatError(_TRUNCATED), saved)._replace(recognised=False)
+    truncated = FormatError("the backup is truncated: its end is missing")
+    yield _refused(name, truncated, saved)._replace(recognised=False)
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise FormatError(problem)
+
+
+def _check_counts(counts: Counter[str], messages: object, others: object) -> None:
+    _require(messages == counts["message"], "some of the session's messages are missing")
+    has_others = others == counts["aside"] + counts["state"]
+    _require(has_others, "some of the session's state or variants are missing")
 
 
 def _head(fields: dict[str, Any]) -> SavedSession:
     if "session" not in fields:
         return SavedSession(owner=fields["owner"], session_id=OF_OWNER, title="(the owner's state)")
     session = SavedSession.model_validate(fields["session"])
-    _require(bool(session.session_id), "the session has no session_id")
+    _require(session.session_id, "the session has no session_id")
     return session
-
-
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
-        raise FormatError(problem)
-
-
-def _parse(line: bytes | None, spelling: Spelling) -> dict[str, Any]:
-    if line is None:
-        raise LimitError("the line is larger than any row; raise `conversation_bytes`")
-    return spelling.read(line)
 
 
 def _refused(place: str, error: ChatLedgerError | ValidationError, saved: Saved | None) -> Refused:
@@ -360,34 +342,57 @@ def _refused(place: str, error: ChatLedgerError | ValidationError, saved: Saved 
     return Refused(place, fault, True)
 
 
-def restore(store: Store, saved: Saved, all_owners: bool) -> list[Outcome]:
+def restore(store: Store, saved: Saved, all_owners: bool) -> ImportEntry:
+    """Add what a backup has beyond what is stored, and raise `ConflictError` where they differ."""
+    session = saved.session
     if all_owners:
-        store = replace(store, owner=saved.session.owner)
-    return [store.write(_restore if saved.session.session_id else _restore_state, store, saved)]
+        store = replace(store, owner=session.owner)
+    if session.session_id:
+        added, reason = store.write(_restore, store, saved)
+        return ImportEntry("", session.session_id, session.key, session.title, added, reason)
+    names = store.write(_add_state, store, saved)
+    if differing := names["differing"]:
+        raise ConflictError(f"{differing} of its values are stored, and differ; those were kept")
+    return ImportEntry("", title=session.title, reason="" if names["new"] else ALREADY)
 
 
-def _restore_state(scope: Scope, store: Store, saved: Saved) -> Outcome:
-    _require(not any(_message_batches(scope, store, saved)), "messages stand outside a session")
-    return Outcome(None, None, saved.session.title)
-
-
-def _restore(scope: Scope, store: Store, saved: Saved) -> Outcome:
-    columns = vars(saved.session) | {"owner": scope.owner}
-    session = to_session(columns)
-    outcome = Outcome(session.session_id, session.key, session.title)
+def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
+    """How many messages were added, and why the session was skipped if it was."""
+    columns = {name: value for name, value in vars(saved.session).items() if name != "owner"}
     stored: Iterator[Placed] = iter(())
     try:
-        row = lock_session(scope, session.session_id, include_deleted=True)
+        row = lock_session(scope, saved.session.session_id, include_deleted=True)
     except NotFoundError:
-        row = insert_session(scope, session)
+        row = insert_session(scope, to_session(vars(saved.session)))
     else:
-        if reason := _reason_to_skip(row, columns):
-            return outcome._replace(reason=reason)
+        changed = {name for name, value in columns.items() if row._mapping[name] != value}
+        if "created_at" in changed:
+            raise ConflictError(f"the id {row.session_id} belongs to another session")
+        if not changed:
+            return 0, _restore_state(scope, store, saved, row)
+        if row.version > saved.session.version:
+            return 0, "a later version of it is stored"
+        if "version" not in changed or changed & _SETTINGS:
+            raise _differs(row)
         stored = chain.from_iterable(pages(scope, of_session(row.session_id), locked=True))
 
-    # A later backup may add to a session, but never overwrites what is stored of it.
+    for asides in _spooled(store, saved, "aside", _SavedAside):
+        put_asides(scope, row.session_id, list(map(vars, asides)))
+    for values in _spooled_state(store, saved):
+        put_state(scope, row.session_id, values)
+    added = _add_messages(scope, store, saved, row, stored)
+    check_size(scope, columns)
+    put_columns(scope, row, columns | {"written_at": now_ms()})
+    return added, ""
+
+
+def _add_messages(
+    scope: Scope, store: Store, saved: Saved, row: SessionRow, stored: Iterator[Placed]
+) -> int:
+    """A later backup may add to a session, but never overwrites what is `stored` of it."""
     added = 0
-    for batch in _message_batches(scope, store, saved):
+    for messages in _spooled(store, saved, "message", _SavedMessage):
+        batch = [_placed(scope, saved, vars(message)) for message in messages]
         known = [old == new for new, old in zip(batch, stored, strict=False)]
         if not all(known):
             raise _differs(row)
@@ -396,55 +401,57 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> Outcome:
         added += len(new)
     if next(stored, None):
         raise _differs(row)
-    check_size(scope, columns)
-    put_columns(scope, row, {n: v for n, v in columns.items() if n not in ("owner", "session_id")})
-    return outcome._replace(messages=added)
+    return added
 
 
-def _reason_to_skip(row: SessionRow, columns: dict[str, Any]) -> str:
-    """Why a stored session needs nothing of the backup; "" if that may hold more of it."""
-    changed = {name for name, value in columns.items() if row._mapping[name] != value}
-    if "created_at" in changed:
-        raise ConflictError(f"the id {row.session_id} belongs to another session")
-    if not changed:
-        return ALREADY
-    if row.version > columns["version"]:
-        return "a later version of it is stored"
-    settings = {"key", "title", "provider", "model", "metadata", "deleted_at"}
-    if "version" not in changed or changed & settings:
-        raise _differs(row)
-    return ""
+def _restore_state(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> str:
+    """Of a session in the backup's version. State has none, so only what was added can be told."""
+    names = _add_state(scope, store, saved)
+    has_more = sum(map(len, state_pages(scope, row.session_id))) > names.total()
+    if names["differing"] or (names["new"] and has_more):
+        raise _differs(row, "its state differs")
+    if names["new"]:
+        put_columns(scope, row, {"written_at": now_ms()})
+        return ""
+    return "all of it is stored, and further state" if has_more else ALREADY
 
 
-def _differs(row: SessionRow) -> ConflictError:
-    return ConflictError(f"session {row.session_id} is stored, and differs; purge it to restore it")
-
-
-def _message_batches(scope: Scope, store: Store, saved: Saved) -> Iterator[list[Placed]]:
-    """The messages of a block, a batch at a time. Its other lines are stored on the way."""
+def _add_state(scope: Scope, store: Store, saved: Saved) -> Counter[str]:
+    """Set the names that are not set, and count those that are "new", "same" and "differing"."""
     session_id = saved.session.session_id
-    saved.spool.seek(0)
-    while batch := store.blocking(_next_lines, saved):
-        put_asides(scope, session_id, [vars(x) for x in batch if isinstance(x, _SavedAside)])
-        values = {
-            x.name: x.value if x.bytes is None else x.bytes
-            for x in batch
-            if isinstance(x, _SavedState)
-        }
-        # A session's state is that of a later version here. An owner's has no version to go by.
-        put_state(scope, session_id, values, replace=session_id != OF_OWNER)
-        yield [_placed(scope, saved, vars(x)) for x in batch if isinstance(x, _SavedMessage)]
+    names: Counter[str] = Counter()
+    for values in _spooled_state(store, saved):
+        stored = read_state(scope, session_id, [*values], always=True)
+        names.update("same" if values[name] == stored[name] else "differing" for name in stored)
+        new = {name: value for name, value in values.items() if name not in stored}
+        put_state(scope, session_id, new, replace=False)
+        names["new"] += len(new)
+    return names
 
 
-def _next_lines(saved: Saved) -> list[Value]:
-    batch = []
-    for line in map(saved.spelling.read, saved.spool.readlines(2**20)):
-        kind = next(kind for kind in _KINDS if kind in line)
+def _differs(row: SessionRow, how: str = "differs") -> ConflictError:
+    return ConflictError(f"session {row.session_id} is stored, and {how}; purge it to restore it")
+
+
+def _spooled(store: Store, saved: Saved, kind: str, model: type[V]) -> Iterator[list[V]]:
+    """A block's lines of one kind, a batch at a time."""
+
+    def built(rows: list[bytes]) -> list[V]:
+        own = (row[len(kind) :] for row in rows if row.startswith(kind.encode()))
         try:
-            batch.append(_KINDS[kind].model_validate(line[kind]))
+            return [model.model_validate(saved.read(line)[kind]) for line in own]
         except ValidationError as error:
             raise FormatError(f"a line with `{kind}` is damaged: {describe(error)}") from None
-    return batch
+
+    saved.spool.seek(0)
+    while rows := store.blocking(saved.spool.readlines, 2**20):
+        if batch := store.blocking(built, rows):
+            yield batch
+
+
+def _spooled_state(store: Store, saved: Saved) -> Iterator[dict[str, Any]]:
+    for batch in _spooled(store, saved, "state", _SavedState):
+        yield {item.name: item.value if item.bytes is None else item.bytes for item in batch}
 
 
 def _placed(scope: Scope, saved: Saved, fields: dict[str, Any]) -> Placed:

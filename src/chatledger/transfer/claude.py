@@ -1,33 +1,41 @@
 """A conversation of Claude's data export: `chat_messages`, which may name their parents."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from chatledger.errors import FormatError
 from chatledger.formats.shared.media import ANY_IMAGE
 from chatledger.formats.shared.outcome import finish_reason
-from chatledger.formats.shared.wire import Json, filled, objects, string, without
-from chatledger.models import ContentPart, FilePart, Message, ReasoningPart, TextPart, ToolCall
+from chatledger.formats.shared.wire import Json, child, count, filled, objects, string, without
+from chatledger.models import (
+    ContentPart,
+    FilePart,
+    Message,
+    ReasoningPart,
+    Source,
+    TextPart,
+    ToolCall,
+)
+from chatledger.models.facts import tells
+from chatledger.models.messages import AnyMessage, keep_sources
 from chatledger.transfer.conversations import (
     Conversation,
     Node,
     Unfolding,
-    arguments_of,
     as_text,
     check_messages,
-    check_turn,
     dicts,
     digest,
     is_blank,
     link_results,
     message_of,
     milliseconds,
-    opaque,
-    result_of,
     session_of,
     short_id,
     text_file,
     unfold,
 )
+from chatledger.transfer.unread import arguments_of, check_turn, opaque, result_of
 
 NAME = "claude"
 
@@ -77,9 +85,8 @@ def _messages(wire: Json, name: str, model: str) -> Iterator[Message]:
     thought = next(filter(None, (string(block, "thinking").strip() for block in blocks)), "")
     if not any(string(block, "text") for block in blocks) and not (thought and thought in text):
         blocks = [*blocks, {"type": "text", "text": text}]
-    parts: list[ContentPart] = []
     calls: list[ToolCall] = []
-    citations: list[Json] = []
+    said: list[Json] = []
     for index, block in enumerate(blocks):
         if block.get("type") == "tool_use":
             call = ToolCall(
@@ -89,17 +96,42 @@ def _messages(wire: Json, name: str, model: str) -> Iterator[Message]:
             )
             calls.append(call)
         elif block.get("type") == "tool_result":
-            yield message_of(parts, tool_calls=calls, extras=_notes(citations), **fields)
+            yield _message(said, [], tool_calls=calls, **fields)
             yield _result(block)
-            parts, calls, citations = [], [], []
+            said, calls = [], []
         elif block.get("type") != "token_budget":  # A checkpoint, with nothing said in it.
-            parts.append(_part(block))
-            citations += dicts(block.get("citations"))
-    yield message_of([*parts, *_files(wire)], tool_calls=calls, extras=_notes(citations), **fields)
+            said.append(block)
+    yield _message(said, _files(wire), tool_calls=calls, **fields)
 
 
-def _notes(citations: list[Json]) -> Json:
-    return {NAME: {"citations": citations}} if citations else {}
+def _message(blocks: list[Json], files: Iterable[FilePart], **fields: Any) -> Message:
+    parts = list(map(_part, blocks))
+    citations, sources, offset = [], [], 0
+    for block, part in zip(blocks, parts, strict=True):
+        text = part.text if isinstance(part, TextPart) else ""
+        for citation in dicts(block.get("citations")):  # Each counts from the start of its block.
+            start, stop = count(citation, "start_index"), count(citation, "end_index")
+            span = (offset + start, offset + stop) if start < stop <= len(text) else None
+            citations.append(citation)
+            sources += _cited(citation, span)
+        offset += len(text) + bool(text)
+    extras = {NAME: {"citations": citations}} if citations else {}
+    message = message_of([*parts, *files], extras=extras, **fields)
+    if any(source.span for source in sources):
+        keep_sources(message, sources)
+    return message
+
+
+def _cited(citation: Json, span: tuple[int, int] | None = None) -> list[Source]:
+    page = citation | without(child(citation, "details"))
+    url, title = string(page, "url"), string(page, "title")
+    return [Source(url=url, title=title, span=span)] if url or title else []
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    citations = dicts(child(message.extras, NAME).get("citations"))
+    return [source for citation in citations for source in _cited(citation)]
 
 
 def _blocks(content: object, place: str) -> list[Json]:

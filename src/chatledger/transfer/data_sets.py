@@ -1,16 +1,15 @@
-"""Data sets of turns: ShareGPT's `from` and `value`, and the dialects of LLaMA-Factory.
+"""Data sets and saved requests, which hold a session on each line.
 
-A provider's request body as a whole session: one line of a fine-tuning or evaluation file.
+Turns come as ShareGPT's `from` and `value`, in LLaMA-Factory's dialects, or as in a request.
 """
 
 import json
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from chatledger.context.pairing import pair_calls
-from chatledger.errors import ChatLedgerWarning, FormatError
+from chatledger.errors import FormatError
 from chatledger.formats import ai_sdk, anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.media import guess_type, image_at
 from chatledger.formats.shared.wire import Json, child, filled, from_json, objects, string, without
@@ -28,7 +27,6 @@ from chatledger.transfer import chatgpt
 from chatledger.transfer.conversations import (
     BY_CONTENT,
     Conversation,
-    arguments_of,
     as_text,
     check_messages,
     check_values,
@@ -36,7 +34,9 @@ from chatledger.transfer.conversations import (
     is_blank,
     link_results,
     message_of,
+    warn,
 )
+from chatledger.transfer.unread import arguments_of
 
 SHAREGPT = "sharegpt"
 TURN_KEYS = "conversations", "conversation", "messages"
@@ -50,8 +50,21 @@ ROLES = {
     "tool_response": "tool",
 }
 
+# Each format's codec, and the keys of a request that it reads and writes.
+PROVIDERS = {
+    "openai_chat": (openai_chat, {"messages"}),
+    "openai_responses": (openai_responses, {"input", "instructions", "previous_response_id"}),
+    "anthropic": (anthropic, {"messages", "system"}),
+    "gemini": (gemini, {"contents", "systemInstruction", "system_instruction"}),
+}
+READERS = {**PROVIDERS, "ai_sdk": (ai_sdk, {"messages"})}
+
 _BLOCKS = "text", "reasoning", "tool_call", "image_url", "audio_url", "video_url", "input_audio"
 _READ = "from", "role", "value", "content", "tool_calls", "function_call", "tool_call_id"
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+# JSON allows these in a string, but many readers of JSONL would end the line there.
+_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 
 
 def decode_sharegpt(record: Json, most_messages: int) -> Conversation:
@@ -181,20 +194,6 @@ def _media(kind: str, url: str) -> ContentPart:
     return part(url=url, mime_type=guess_type(url))
 
 
-# Each format's codec, and the keys of a request that it reads and writes.
-PROVIDERS = {
-    "openai_chat": (openai_chat, {"messages"}),
-    "openai_responses": (openai_responses, {"input", "instructions", "previous_response_id"}),
-    "anthropic": (anthropic, {"messages", "system"}),
-    "gemini": (gemini, {"contents", "systemInstruction", "system_instruction"}),
-}
-READERS = {**PROVIDERS, "ai_sdk": (ai_sdk, {"messages"})}
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
-# JSON allows these in a string, but many readers of JSONL would end the line there.
-_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
-
-
 def decode_request(record: Json, format_name: str) -> Conversation:
     codec, history_keys = READERS[format_name]
     decoded = ai_sdk.decode(record, trusted=True) if codec is ai_sdk else codec.decode(record)
@@ -217,14 +216,14 @@ def encode_request(
         finished = [message for message in finished if message.finish_reason != "length"]
     turns = _without_partial_results(_joined(finished))
     if left := _left_behind(session, format_name):
-        _warn(f"{format_name} cannot carry another format's {', '.join(left)}")
+        warn(f"{format_name} cannot carry another format's {', '.join(left)}")
     # A line that was imported without a reply, as those of evaluation files are, stays as it was.
     is_whole = not left and len(turns) == len(messages)
     is_as_imported = is_whole and (session.key or "").startswith(BY_CONTENT)
     replies = (message for message in turns if message.role == "assistant")
     if not is_as_imported and all(is_blank(reply) or reply.is_summary for reply in replies):
         if messages:
-            _warn("a session that has no reply is left out")
+            warn("a session that has no reply is left out")
         return None
     body: Json = PROVIDERS[format_name][0].encode(turns)
     if not (body.get("messages") or body.get("input") or body.get("contents")):
@@ -262,10 +261,6 @@ def _left_behind(session: Session, format_name: str) -> list[str]:
     }
     keys -= {"id", "title", "model", *child(session.extras, format_name)}
     return ["tool definitions" if key == "tools" else ascii(key[:40]) for key in sorted(keys)]
-
-
-def _warn(loss: str) -> None:
-    warnings.warn(loss, ChatLedgerWarning, stacklevel=3)
 
 
 def _joined(messages: list[Message]) -> list[Message]:

@@ -3,7 +3,6 @@
 import re
 
 from chatledger.db.scope import Scope, now_ms
-from chatledger.db.store import Store
 from chatledger.errors import InvalidInputError, LimitError
 from chatledger.models import Message, Session
 from chatledger.models.messages import Int64, Key
@@ -14,15 +13,13 @@ from chatledger.store.sessions import (
     check_size,
     insert_session,
     lock_session,
-    read_session,
     record_write,
     to_session,
 )
 from chatledger.transfer import history_format
-from chatledger.transfer.backups import messages_to_export
-from chatledger.transfer.conversations import MAX_MESSAGES, check_values
-from chatledger.transfer.history_format import spelled
-from chatledger.transfer.sources import File, chunks_of, name_of, parse, reading, write_all, writing
+from chatledger.transfer.conversations import MAX_MESSAGES
+from chatledger.transfer.exporting import write_history
+from chatledger.transfer.sources import File, chunks_of, name_of, parse, reading
 
 MAX_BYTES = 256 * 2**20
 # A single one makes Python keep a whole text in four bytes for each character.
@@ -63,11 +60,12 @@ class HistoryMethods(BaseRepository):
         target: File | None = None,
         *,
         plain: bool = False,
-        include_compacted: bool = False,
+        include_compacted: bool = True,
     ) -> history_format.HistoryFile:
-        """The session's active history as a History File, also written to `target` if given.
+        """The session's current line as a History File, also written to `target` if given.
 
         `plain` writes only the format's documented fields: the prompts and the final answers.
+        Without `include_compacted`, the messages that a summary stands for are left out.
         """
         return write_history(self._store, session, target, plain, include_compacted)
 
@@ -81,11 +79,7 @@ def _read(source: File, max_bytes: int, max_messages: int) -> tuple[Session, lis
                 raise LimitError(f"{name} is larger than {max_bytes} bytes; raise `max_bytes`")
     if 2 * len(data) > max(max_bytes, MAX_BYTES) and _EMOJI.search(data):
         raise LimitError(f"{name} has emoji, so its size counts twice; raise `max_bytes`")
-    try:
-        check_values(data, max_messages)
-    except LimitError as error:
-        raise LimitError(f"{name}: {error}") from None
-    document = parse(data, name)
+    document = parse(data, name, max_messages)
     data.clear()
     return history_format.decode(document, name, max_messages)
 
@@ -107,19 +101,3 @@ def _store(
         changes["edited_through"] = changes["last_position"]
     check_size(scope, changes)
     return to_session(record_write(scope, row, **changes))
-
-
-def write_history(
-    store: Store, session: int | str, target: File | None, plain: bool, include_compacted: bool
-) -> history_format.HistoryFile:
-    stored = store.read(read_session, session)
-    rows = store.read(messages_to_export, stored.session_id, include_compacted, media=not plain)
-
-    def write() -> history_format.HistoryFile:
-        document = history_format.encode(stored, rows, created=now_ms() // 1000, plain=plain)
-        if target is not None:
-            with writing(target) as file:
-                write_all(file, map(str.encode, spelled(document)))
-        return document
-
-    return store.blocking(write)

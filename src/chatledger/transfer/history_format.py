@@ -1,30 +1,18 @@
-"""The documented form of a History File. Field names and their order are the format's own.
-
-Messages under the `chatledger` key: whole ones, and the details of a prompt or an answer.
-
-Fields have the names that they have on `Message`, and empty ones are left out. Readers raise
-`ValueError`, which the caller places in the file.
-
-What a file said beyond what an export would write anyway, kept in `extras["history"]`.
-
-A session changes after an import, so a remainder can go out of date: an id is now taken, a prompt
-is now answered. *Settling* reduces it to what applies in its present place. Export settles
-what is stored; import settles all that the file says. Both therefore agree on the result.
-
-From the JSON value of a History File to a session.
-
-From a session to a History File.
-
-The History File: one conversation as JSON, in turns of a prompt and its answer.
+"""The History File: one conversation as JSON, in turns of a prompt and its answer.
 
 A file and a session each hold things that the other has no field for. What only a session knows
-travels under the file's `chatledger` key (`embedded`); what only a file says is kept in the
-session's `extras["history"]` (`remainders`). Together they make both round trips exact.
+travels under the file's `chatledger` key, with the names that it has on `Message`. What only a file
+says is kept as a *remainder* in `extras["history"]`. Together they make both round trips exact.
+
+A session changes after an import, so a remainder can go out of date: an id is now taken, a prompt
+is now answered. *Settling* reduces it to what applies in its present place. Export settles what is
+stored; import settles all that the file says. Both therefore agree on the result.
+
+Readers raise `ValueError`, which `decode` places in the file.
 """
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,11 +29,12 @@ from pydantic import (
     model_serializer,
 )
 
-from chatledger.errors import ChatLedgerWarning, FormatError, LimitError
+from chatledger.errors import FormatError, LimitError
 from chatledger.formats.shared.wire import Json, child
 from chatledger.models import ChatMessage, Message, Session, ToolCall, Usage
 from chatledger.models.messages import MAX_INT64, PART_TYPES, Text, Value, describe
-from chatledger.transfer.conversations import MAX_MESSAGES, check_messages, dicts
+from chatledger.transfer.conversations import MAX_MESSAGES, YEAR_5000, check_messages, dicts, warn
+from chatledger.transfer.unread import unread_words
 
 VERSION = 1
 KEY = "chatledger"
@@ -486,8 +475,6 @@ def _unknown(level: Json, apart: Collection[str], lists: Collection[str] = ()) -
     return rest
 
 
-_LISTS = "before", "between", "after"
-_YEAR_5000 = 95_617_584_000
 _EXPECTED = {
     "missing": "expected this field, but it is missing",
     "model_type": "expected an object",
@@ -519,7 +506,7 @@ def decode(
         kind, problem = type(error), str(error)
     else:
         for oddity in _oddities(file):
-            warnings.warn(f"{name}: {oddity}", ChatLedgerWarning, stacklevel=2)
+            warn(f"{name}: {oddity}")
         return session, messages + after
     # Raised out here so that the error holds no reference to the file's text.
     raise kind(f"{name}: {problem}")
@@ -528,7 +515,11 @@ def decode(
 def _count(document: Json) -> int:
     """How many messages a file has, before any is built."""
     turns = dicts(document.get("messages"))
-    lists = (child(level, KEY).get(name) for level in (document, *turns) for name in _LISTS)
+    lists = (
+        child(level, KEY).get(name)
+        for level in (document, *turns)
+        for name in {*ROOT_LISTS, *TURN_LISTS}
+    )
     return sum(map(len, map(dicts, lists))) + sum(1 + bool(turn.get("response")) for turn in turns)
 
 
@@ -647,7 +638,7 @@ def _oddities(file: HistoryFile) -> Iterator[str]:
         for name, side in (("message", turn.message), ("response", turn.response))
         if side
     ]
-    if late := next((place for place, seconds in times if (seconds or 0) > _YEAR_5000), None):
+    if late := next((place for place, seconds in times if (seconds or 0) > YEAR_5000), None):
         yield f"{late} is after the year 5000; expected Unix seconds, not milliseconds"
     strays = [
         f"turn {number}: response.messageId is {answers}, but message.id is {turn.message.id}"
@@ -657,6 +648,15 @@ def _oddities(file: HistoryFile) -> Iterator[str]:
     ]
     if strays:
         yield strays[0] + (f" ({len(strays)} turns disagree in all)" if len(strays) > 1 else "")
+    levels = [("", file)] + [
+        (f"turn {number}: {name}", level)
+        for number, turn in enumerate(file.messages, 1)
+        for name, level in (("", turn), ("message.", turn.message), ("response.", turn.response))
+        if level and level.model_extra
+    ]
+    unread = (at + key for at, level in levels for key in unread_words(level.model_extra or {}, ()))
+    if place := next(unread, None):
+        yield f"{place} is no field of the format; it is kept, but not read as a message's text"
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """Importing many conversations, each in a transaction of its own."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
-from chatledger.db.keys import Keyring
 from chatledger.db.store import Store
 from chatledger.errors import (
     ConflictError,
@@ -13,10 +13,8 @@ from chatledger.errors import (
     NotFoundError,
 )
 from chatledger.store.methods import BaseRepository, Progress, operation
-from chatledger.transfer import backups as restoring
 from chatledger.transfer import merging
-from chatledger.transfer import merging as grafting
-from chatledger.transfer.backups import Saved
+from chatledger.transfer.backups import Saved, is_backup, restore, saved_sessions
 from chatledger.transfer.conversations import (
     ImportEntry,
     ImportLimits,
@@ -26,11 +24,12 @@ from chatledger.transfer.conversations import (
     format_named,
     until_fault,
 )
-from chatledger.transfer.merging import Outcome
 from chatledger.transfer.reading import FORMATS, Found, conversations, records
 from chatledger.transfer.sources import Document, File, Source
 
 _TITLE_LENGTH = 200  # A report may hold very many.
+# What a stored session may say to one conversation, while the others go on.
+_REFUSALS = ConflictError, FormatError, InvalidInputError, LimitError, NotFoundError
 
 _Item = Found | Saved | Refused
 
@@ -43,9 +42,10 @@ class ImportMethods(BaseRepository):
         *,
         format: str | None = None,
         branches: bool = False,
-        variants: bool = False,
+        variants: bool | None = None,
         attachments: bool = True,
         all_owners: bool = False,
+        backups: bool = False,
         progress: Progress | None = None,
         limits: ImportLimits | None = None,
     ) -> ImportReport:
@@ -54,10 +54,13 @@ class ImportMethods(BaseRepository):
         A conversation that cannot be imported is in the report's `failed`, as is the place where a
         file breaks off. Only if the source holds no conversation at all is the first fault raised.
 
-        `variants` keeps a chat's other branches in its session; `branches` makes forks of them.
-        `attachments` stores the photos and files that an export holds. `all_owners` restores a
-        backup to the owners that it names. `progress` gets the bytes read, and their total if it is
-        known.
+        A chat's other branches become variants, unless `variants` is false or `branches` makes
+        forks of them. `attachments` stores the photos and files that an export holds. `progress`
+        gets the bytes read, and their total if it is known.
+
+        A backup sets state and ids, so it is restored only on request: by `format="chatledger"`, by
+        `all_owners`, which restores it to the owners that it names, or by `backups`, which allows
+        one among files of any format.
         """
         store = self._store
         name = format_named(format, (*FORMATS, "chatledger")) if format is not None else None
@@ -66,12 +69,23 @@ class ImportMethods(BaseRepository):
         if branches and variants:
             raise InvalidInputError("give `branches` for forks or `variants`, not both")
         limits = limits or ImportLimits()
-        unfolding = Unfolding(forks=branches, variants=variants, most_messages=limits.max_messages)
+        unfolding = Unfolding(branches, variants is not False and not branches, limits.max_messages)
         files = store.blocking(Source, source, limits)
 
-        keyring = store.database.settings.keyring
-        items = _items(files, name, limits, unfolding, attachments, all_owners, keyring)
-        run = _Run(store, all_owners)
+        def read(document: Document) -> Iterator[_Item]:
+            if name == "chatledger" or (not name and is_backup(document)):
+                if not (name or all_owners or backups):
+                    raise FormatError('a backup is restored only with format="chatledger"')
+                keyring = store.database.settings.keyring
+                yield from saved_sessions(document, limits, all_owners, keyring)
+            else:
+                held = document.attachments if attachments else None
+                found = conversations(records(document, limits), name, unfolding, held)
+                nothing = Refused(document.name, FormatError("the file holds no conversations"))
+                yield next(found, nothing)
+                yield from found
+
+        items, run = _items(files, read), _Run(store, all_owners)
         try:
             while item := store.blocking(next, items, None):
                 run.take(item)
@@ -92,30 +106,12 @@ class ImportMethods(BaseRepository):
         return run.report
 
 
-def _items(
-    source: Source,
-    format_name: str | None,
-    limits: ImportLimits,
-    unfolding: Unfolding,
-    attachments: bool,
-    all_owners: bool,
-    keyring: Keyring | None,
-) -> Generator[_Item, None, None]:
-    def read(document: Document) -> Iterator[_Item]:
-        if document.is_all_in_head and not document.head.strip():
-            raise FormatError("the file is empty")
-        if format_name == "chatledger" or (not format_name and restoring.is_backup(document)):
-            yield from restoring.saved_sessions(document, limits, all_owners, keyring)
-        else:
-            held = document.attachments if attachments else None
-            found = conversations(records(document, limits), format_name, unfolding, held)
-            nothing = Refused(document.name, FormatError("the file holds no conversations"))
-            yield next(found, nothing)
-            yield from found
-
+def _items(source: Source, read: Callable[[Document], Iterator[_Item]]) -> Generator[_Item]:
     for document in source.documents():
         if isinstance(document, Refused):
             yield document
+        elif document.is_all_in_head and not document.head.strip():
+            yield Refused(document.name, FormatError("the file is empty"))
         else:
             yield from until_fault(document.name, read(document))
 
@@ -129,40 +125,38 @@ class _Run:
         self._history_keys: set[str | None] = set()
 
     def take(self, item: _Item) -> None:
-        if isinstance(item, Refused):
-            self.first_fault = self.first_fault or item
-            self.recognised |= item.recognised
-            self._fail(item.place, item.key, item.title, item.fault)
-            return
-        self.recognised = True
-        try:
+        if not isinstance(item, Refused):
             try:
-                outcomes = self._put(item)
-            except ConflictError:  # Another import may just have made the same session.
-                outcomes = self._put(item)
-        except (ConflictError, FormatError, LimitError, NotFoundError) as fault:
-            session = item.session if isinstance(item, Saved) else item.conversation.session
-            self._fail(item.place, session.key, session.title, fault)
-            return
-        for session_id, key, title, added, reason in outcomes:
-            entry = ImportEntry(item.place, session_id, key, title[:_TITLE_LENGTH], added, reason)
-            (self.report.skipped if reason else self.report.imported).append(entry)
+                self._put(item)
+                self.recognised = True
+                return
+            except _REFUSALS as fault:
+                session = item.session if isinstance(item, Saved) else item.conversation.session
+                item = Refused(item.place, fault, True, session.title, session.key)
+        self.first_fault = self.first_fault or item
+        self.recognised |= item.recognised
+        title = item.title[:_TITLE_LENGTH]
+        self.report.failed.append(
+            ImportEntry(item.place, None, item.key, title, 0, str(item.fault))
+        )
 
-    def _fail(self, place: str, key: str | None, title: str, fault: Exception) -> None:
-        entry = ImportEntry(place, None, key, title[:_TITLE_LENGTH], reason=str(fault))
-        self.report.failed.append(entry)
+    def _put(self, item: Found | Saved) -> None:
+        try:
+            entries = self._stored(item)
+        except ConflictError:  # Another import may just have made the same session.
+            entries = self._stored(item)
+        for entry in entries:
+            placed = replace(entry, place=item.place, title=entry.title[:_TITLE_LENGTH])
+            (self.report.skipped if entry.reason else self.report.imported).append(placed)
 
-    def _put(self, item: Found | Saved) -> list[Outcome]:
+    def _stored(self, item: Found | Saved) -> list[ImportEntry]:
         if isinstance(item, Saved):
-            return restoring.restore(self._store, item, self._all_owners)
+            return [restore(self._store, item, self._all_owners)]
         conversation = item.conversation
         if item.format == "history":
-            outcomes = self._store.write(merging.store_history, conversation, self._history_keys)
-            self._history_keys.add(outcomes[0].key)
-            return outcomes
+            entry = self._store.write(merging.store_history, conversation, self._history_keys)
+            self._history_keys.add(entry.key)
+            return [entry]
         if not conversation.messages:
-            return [Outcome(None, None, conversation.session.title, reason="it has no messages")]
-        if conversation.tree:
-            return self._store.write(grafting.store_tree, conversation)
-        operation = merging.store_chat if conversation.branch else merging.store_example
-        return self._store.write(operation, conversation)
+            return [ImportEntry("", title=conversation.session.title, reason="it has no messages")]
+        return self._store.write(merging.store_conversation, conversation)

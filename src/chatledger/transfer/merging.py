@@ -1,27 +1,25 @@
-"""Storing a chat's whole tree in one session, with its other branches as variants.
+"""Storing a conversation of which an earlier import may have stored some or all.
 
-Each new stretch of messages is written as a user would have: go to the message that it follows,
-set aside what comes after that, and append. The bookmark's `leaves` name the ends of all that
-imports have brought, so that a variant which was purged since stays away.
-
-Storing a conversation of which an earlier import may have stored some or all.
-
-A session's `extras["import"]` names the last message that an import gave it. Only what follows
-that one is new, so whatever was deleted or purged ahead of it stays away.
+A session's `extras["import"]` is a bookmark: it names the `last` message that an import gave it,
+and in `leaves` the ends of its other branches. Only what follows these is new, so whatever was
+deleted or purged ahead of them stays away. Where a message has to be stored a second time, as in a
+fork, it goes in as it was edited or redacted since.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from itertools import accumulate, chain, count
-from typing import Any, NamedTuple
+from typing import Any
 
-from chatledger.db.scope import Scope, now_ms
+from sqlalchemy import select
+
+from chatledger.db.schema import messages, sessions
+from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import ConflictError, NotFoundError
-from chatledger.formats.shared.wire import child
 from chatledger.models import Message, Session
 from chatledger.store.appending import add_messages, stamped
-from chatledger.store.conditions import ON_LINE, VISIBLE, ahead_of, of_session
-from chatledger.store.rows import outlines, pages, soft_delete
+from chatledger.store.conditions import ON_LINE, VISIBLE, ahead_of, of_session, starts_with
+from chatledger.store.rows import outlines, pages
 from chatledger.store.sessions import (
     SessionRow,
     check_size,
@@ -31,56 +29,113 @@ from chatledger.store.sessions import (
     record_write,
 )
 from chatledger.store.variants import branch, switch_variant
-from chatledger.transfer.conversations import Conversation, digest
+from chatledger.transfer.conversations import Conversation, ImportEntry, digest
+
+BOOKMARK = "import"
+ALREADY = "already imported"
 
 _Key = str | None
 
 
-class Outcome(NamedTuple):
-    """Skipped, if it has a `reason`."""
+def store_conversation(scope: Scope, chat: Conversation) -> list[ImportEntry]:
+    """Store an example, whose key is a digest of all of it, or a chat and its forks."""
+    row = _lock(scope, chat.session.key)
+    if not row and (former := _lock(scope, chat.former_key)):
+        return [_entry(former, reason=ALREADY)]
+    if row and (row.deleted_at or not chat.branch):
+        return [_entry(row, reason=ALREADY)]
+    if not chat.branch:
+        return [_create(scope, chat.session, chat.messages)]
+    edits = _edits(scope, row.key) if row else {}
+    entries = [_store_tree(scope, row, chat, edits)]
+    if chat.forks:
+        origin = lock_session(scope, entries[0].key or "")
+        stored = {found.key: found for found in outlines(scope, of_session(origin.session_id))}
+        entries += [_store_fork(scope, origin, stored, fork, edits) for fork in chat.forks]
+    return entries
 
-    session_id: int | None
-    key: str | None
-    title: str
-    messages: int = 0
-    reason: str = ""
+
+def _edits(scope: Scope, key: str) -> dict[_Key, Message]:
+    """The messages that were edited or redacted in a chat's session or in its forks."""
+    named = select(sessions.c.session_id, sessions.c.key)
+    family = scope.execute(named.where(owned(sessions), starts_with(sessions.c.key, key))).all()
+    return {
+        message.key: _draft(message)
+        for session_id, name in family
+        if name == key or name.startswith(f"{key}/")
+        for page in pages(scope, of_session(session_id), messages.c.usage_stale, locked=True)
+        for message, _ in page
+    }
 
 
-def store_tree(scope: Scope, chat: Conversation) -> list[Outcome]:
-    """Add what is new. The export's current line becomes the session's, unless a user chose one."""
-    row = lock(scope, chat.session.key)
-    if stays := left_alone(scope, row, chat):
-        return [stays]
-    bookmark = bookmark_of(row) if row else {}
+def _draft(edited: Message, compacted_at: int = 0) -> Message:
+    fields = {"key": edited.key, "created_at": edited.created_at, "compacted_at": compacted_at}
+    return Message.from_model(edited.to_model(), status=edited.status, usage_stale=True, **fields)
+
+
+def _store_fork(
+    scope: Scope,
+    origin: SessionRow,
+    stored: dict[_Key, Any],
+    fork: Conversation,
+    edits: dict[_Key, Message],
+) -> ImportEntry:
+    kept = [m for m in fork.messages if m.key not in stored or not stored[m.key].deleted_at]
+    shared = {m.key: stored[m.key] for m in kept if m.key in stored and not stored[m.key].line}
+    if len(shared) == len(kept):
+        return _entry(origin, reason="the branch has nothing of its own")
+    session = fork.session.model_copy(
+        update={
+            "key": f"{origin.key}/{fork.branch}",
+            "forked_from_session_id": origin.session_id,
+            "forked_from_message_id": [*shared.values()][-1].message_id if shared else 0,
+        }
+    )
+    if (row := _lock(scope, session.key)) and row.deleted_at:
+        return _entry(row, reason=ALREADY)
+    line = [edits.get(m.key, m).model_copy(update={"inherited": m.key in stored}) for m in kept]
+    return _store_tree(scope, row, replace(fork, session=session, messages=line), {})
+
+
+def _store_tree(
+    scope: Scope, row: SessionRow | None, chat: Conversation, edits: dict[_Key, Message]
+) -> ImportEntry:
+    """Add what is new. The export's current line becomes the session's, unless a user chose one.
+
+    Each new stretch is written as a user would have: go to the message that it follows, set aside
+    what comes after that, and append.
+    """
+    keys = [message.key for message in chat.messages]
+    tree = chat.tree or list(zip([None, *keys], chat.messages, strict=False))
+    latest = {"last": keys[-1], "as_of": chat.session.updated_at}
+    if not row and len(tree) == len(keys):
+        return _create(scope, chat.session, chat.messages, latest)
+    bookmark = _bookmark_of(row) if row else {}
     row = row or insert_session(scope, chat.session)
+    parents = {message.key: parent for parent, message in tree}
     stored = outlines(scope, of_session(row.session_id))
     visible = {found.key: found for found in stored if found.key and not found.deleted_at}
     end = next((m for m in stored if not (m.line or m.deleted_at or m.is_summary)), None)
-    is_later = chat.session.updated_at >= bookmark.get("as_of", 0)
-    follows_export = is_later and (end is None or end.key == bookmark.get("last"))
-
-    parents = {message.key: parent for parent, message in chat.tree}
-    seen = _with_ancestors(parents, {bookmark.get("last"), *bookmark.get("leaves", ())})
-    seen |= _with_ancestors(parents, {found.key for found in stored})
-    stretches = list(_stretches(chat, seen))
-    current = chat.messages[-1].key
-    if not stretches and not (follows_export and current != bookmark.get("last")):
-        return [skipped(row)]
-
-    leaves = {*bookmark.get("leaves", ()), bookmark.get("last"), *parents} - {*parents.values()}
-    bookmark |= chat_bookmark(chat) if is_later else {}
-    bookmark["leaves"] = sorted(filter(None, leaves))
+    last, ahead = bookmark.get("last"), chat.session.updated_at - bookmark.get("as_of", 0)
+    leaves = {last, *bookmark.get("leaves", ())}
+    stretches = list(_stretches(tree, _with_ancestors(parents, leaves | {m.key for m in stored})))
+    # Of two exports with the same time, or none, the one that only lacks something is the earlier.
+    is_later = ahead > 0 if ahead else bool(stretches) or last in parents
+    follows_export = is_later and end in (None, _nearest(parents, visible, last))
+    if not stretches and not (follows_export and keys[-1] != last):
+        return _entry(row, reason=ALREADY)
     for parent, new in stretches:
         anchor = _nearest(parents, visible, parent)
         _end_on(scope, row.session_id, anchor)
-        now = lock_session(scope, row.session_id)
-        edited = (anchor and anchor.key) != parent
-        extend(scope, now, chat.session, new, None, edited)
+        now, edited = lock_session(scope, row.session_id), (anchor and anchor.key) != parent
+        _extend(scope, now, chat.session, [edits.get(m.key, m) for m in new], None, edited)
         added = outlines(scope, of_session(row.session_id), last=len(new))
         visible |= {found.key: found for found in added}
-    _end_on(scope, row.session_id, _nearest(parents, visible, current) if follows_export else end)
-    put_columns(scope, row, imported_columns(scope, row, chat.session, bookmark))
-    return [Outcome(row.session_id, row.key, row.title, sum(len(new) for _, new in stretches))]
+    _end_on(scope, row.session_id, _nearest(parents, visible, keys[-1]) if follows_export else end)
+    bookmark |= latest if is_later else {}
+    bookmark["leaves"] = sorted(filter(None, {*leaves, *parents} - {*parents.values()}))
+    put_columns(scope, row, _imported_columns(scope, row, chat.session, bookmark))
+    return _entry(row, sum(len(new) for _, new in stretches))
 
 
 def _with_ancestors(parents: dict[_Key, _Key], keys: set[_Key]) -> set[_Key]:
@@ -92,11 +147,13 @@ def _with_ancestors(parents: dict[_Key, _Key], keys: set[_Key]) -> set[_Key]:
     return found
 
 
-def _stretches(chat: Conversation, seen: set[_Key]) -> Iterator[tuple[_Key, list[Message]]]:
+def _stretches(
+    tree: list[tuple[_Key, Message]], seen: set[_Key]
+) -> Iterator[tuple[_Key, list[Message]]]:
     """The new messages, in runs that each follow one message."""
     follows: _Key = None
     run: list[Message] = []
-    for parent, message in chat.tree:
+    for parent, message in tree:
         if message.key in seen:
             continue
         if run and run[-1].key != parent:
@@ -125,148 +182,77 @@ def _end_on(scope: Scope, session_id: int, last: Any) -> None:
         branch(scope, session_id, first.message_id)
 
 
-BOOKMARK = "import"
-ALREADY = "already imported"
-_DELETED = "its session was deleted"
-
-
-def store_example(scope: Scope, conversation: Conversation) -> list[Outcome]:
-    """Store a conversation whose key is a digest of all of it."""
-    if row := lock(scope, conversation.session.key):
-        return [skipped(row)]
-    return [_create(scope, conversation.session, conversation.messages)]
-
-
-def store_history(scope: Scope, conversation: Conversation, taken: Container[Any]) -> list[Outcome]:
+def store_history(scope: Scope, file: Conversation, taken: Container[_Key]) -> ImportEntry:
     """Store a History File. It has no id, so it continues a session that starts as it does.
 
     `taken` has the keys that other files of this run stand for.
     """
-    session, messages = conversation.session, conversation.messages
-    digests = _running_digests(messages) or [digest(session.extras)]
+    session, line = file.session, [*file.messages]
+    digests = list(accumulate(map(_said, line), lambda before, this: digest([before, this])))
+    digests = digests or [digest([session.provider, session.model])]
     bookmark = {"last": digests[-1]}
-    keys = (f"history:{digests[0]}:{number}" for number in count(1))
-    for key in (key for key in keys if key not in taken):
-        if (row := lock(scope, key)) is None:
+    numbered = (f"history:{digests[0]}:{number}" for number in count(1))
+    for key in chain(() if line else _empty_histories(scope, session), numbered):
+        if key in taken:
+            continue
+        if (row := _lock(scope, key)) is None:
             break
-        if (last := bookmark_of(row).get("last")) in digests:
-            new = messages[digests.index(last) + 1 :]
+        if (last := _bookmark_of(row).get("last")) in digests:
+            new = line[digests.index(last) + 1 :]
             if row.deleted_at or not new:
-                return [skipped(row)]
-            return [extend(scope, row, session, new, bookmark, edited=True)]
-        stored = chain.from_iterable(pages(scope, of_session(row.session_id), ON_LINE, locked=True))
-        if digests[-1] in _running_digests(message for message, tiebreak in stored if not tiebreak):
-            return [skipped(row)]
-    return [_create(scope, session.model_copy(update={"key": key}), messages, bookmark)]
-
-
-def _running_digests(messages: Iterable[Message]) -> list[str]:
-    return list(accumulate(map(_said, messages), lambda before, this: digest([before, this])))
+                return _entry(row, reason=ALREADY)
+            return _extend(scope, row, session, new, bookmark, edited=True)
+        shared = _shared_start(scope, row, file.messages)
+        if len(shared) == sum(not message.is_summary for message in line):
+            return _entry(row, reason=ALREADY)
+        for index, edit in shared:
+            line[index] = edit or line[index]
+    return _create(scope, session.model_copy(update={"key": key}), line, bookmark)
 
 
 def _said(message: Message) -> str:
-    # Stored keys hold this, so it names fields one by one rather than follow the model's changes.
+    # Stored keys hold this, so it names only what stands in the file, field by field.
     media = [vars(part).get(name) for part in message.parts for name in ("data", "url", "file_id")]
     calls = [[call.name, call.arguments] for call in message.tool_calls]
     return digest([message.role, message.created_at, message.text, media, calls])
 
 
-def store_chat(scope: Scope, conversation: Conversation) -> list[Outcome]:
-    """Store a chat whose messages have keys, and its forks."""
-    row = lock(scope, conversation.session.key)
-    if stays := left_alone(scope, row, conversation):
-        return [stays]
-    outcome = _follow(scope, row, conversation) if row else _start(scope, conversation)
-    outcomes = [outcome] if outcome else []
-    if forks := conversation.forks if outcome else [conversation, *conversation.forks]:
-        origin = row or lock_session(scope, outcomes[0].key or "")
-        stored = {message.key: message for message in _stored(scope, origin)}
-        outcomes += [_fork(scope, origin, stored, fork) for fork in forks]
-    return outcomes
+def _empty_histories(scope: Scope, session: Session) -> list[str]:
+    """A file without messages has nothing to be known by but its provider and its model."""
+    c = sessions.c
+    alike = c.last_position == 0, c.provider == session.provider, c.model == session.model
+    query = select(c.key).where(owned(sessions), starts_with(c.key, "history:"), *alike)
+    return scope.scalars(query.order_by(c.key))
 
 
-def left_alone(scope: Scope, row: SessionRow | None, chat: Conversation) -> Outcome | None:
-    """A chat is skipped if its session was deleted, or is stored under its former key."""
-    if row:
-        return skipped(row) if row.deleted_at else None
-    former = lock(scope, chat.former_key) if chat.former_key else None
-    return skipped(former) if former else None
+def _shared_start(
+    scope: Scope, row: SessionRow, line: list[Message]
+) -> list[tuple[int, Message | None]]:
+    """The indexes of a file's first messages that a session has too, each with its edit if any."""
+    which = of_session(row.session_id), ON_LINE, ~messages.c.is_summary
+    stored = (message for page in pages(scope, *which, locked=True) for message, _ in page)
+    spoken = ((index, given) for index, given in enumerate(line) if not given.is_summary)
+    shared: list[tuple[int, Message | None]] = []
+    sure = 0
+    for (index, given), kept in zip(spoken, stored, strict=False):
+        is_same = _said(given) == _said(kept)
+        is_its_place = (given.role, given.created_at) == (kept.role, kept.created_at)
+        if not (is_same or (is_its_place and kept.usage_stale and not given.usage_stale)):
+            break
+        shared.append((index, None if is_same else _draft(kept, given.compacted_at)))
+        if is_same or given.created_at > 1 or not index:  # Else another chat may part right here.
+            sure = len(shared)
+    return shared[:sure]
 
 
-def _start(scope: Scope, chat: Conversation) -> Outcome:
-    return _create(scope, chat.session, chat.messages, chat_bookmark(chat))
-
-
-def chat_bookmark(chat: Conversation) -> dict[str, Any]:
-    return {"last": chat.messages[-1].key, "as_of": chat.session.updated_at}
-
-
-def _follow(scope: Scope, row: SessionRow, chat: Conversation) -> Outcome | None:
-    """Bring a session up to a later export; None if that would undo work done in it since."""
-    bookmark, keys = bookmark_of(row), [message.key for message in chat.messages]
-    if bookmark.get("last") == keys[-1]:
-        return skipped(row)
-    stored = _stored(scope, row)
-    positions = {message.key: message.position for message in stored}
-    known = [
-        index for index, key in enumerate(keys) if key in positions or key == bookmark.get("last")
-    ]
-    shared = known[-1] + 1 if known else 0
-    if shared == len(keys):
-        return skipped(row)
-    parting = positions.get(keys[shared - 1], 0) if shared else 0
-    if any(message.line and message.position == parting for message in stored):
-        return None  # What it continues is in a variant by now.
-    if bookmark.get("last") in keys:
-        edited = not stored or stored[-1].key != bookmark["last"] or bool(stored[-1].deleted_at)
-        return extend(scope, row, chat.session, chat.messages[shared:], chat_bookmark(chat), edited)
-    if chat.session.updated_at < bookmark.get("as_of", 0):
-        return skipped(row, "a later export of it was imported")
-
-    # Its user has moved to another branch.
-    left = [message for message in stored if message.position > parting and not message.deleted_at]
-    end = positions.get(bookmark.get("last"), 0)
-    if any(
-        m.position > end or m.line or not m.key or m.compacted_at or m.usage_stale for m in left
-    ):
-        return None
-    # They give up their keys, so a deleted message that has one is always the user's own doing.
-    soft_delete(scope, row, ~ahead_of((parting + 1, 0)), key=None)
-    return extend(scope, row, chat.session, chat.messages[shared:], chat_bookmark(chat), False)
-
-
-def _fork(scope: Scope, origin: SessionRow, stored: dict[Any, Any], fork: Conversation) -> Outcome:
-    key = f"{origin.key}/{fork.branch}"
-    kept = [m for m in fork.messages if m.key not in stored or not stored[m.key].deleted_at]
-    shared = [stored[message.key].message_id for message in kept if message.key in stored]
-    if len(shared) == len(kept):
-        return skipped(origin, "the branch has nothing of its own")
-    session = fork.session.model_copy(
-        update={
-            "key": key,
-            "forked_from_session_id": origin.session_id,
-            "forked_from_message_id": shared[-1] if shared else 0,
-        }
-    )
-    messages = [m.model_copy(update={"inherited": True}) if m.key in stored else m for m in kept]
-    fork = replace(fork, session=session, messages=messages)
-    if (row := lock(scope, key)) is None:
-        return _start(scope, fork)
-    if row.deleted_at:
-        return skipped(row)
-    if outcome := _follow(scope, row, fork):
-        return outcome
-    raise ConflictError(f"session {key!r} has been changed where this export differs from it")
-
-
-def lock(scope: Scope, key: str | None) -> SessionRow | None:
+def _lock(scope: Scope, key: str | None) -> SessionRow | None:
     try:
-        return lock_session(scope, key or "", include_deleted=True)
+        return lock_session(scope, key, include_deleted=True) if key else None
     except NotFoundError:
         return None
 
 
-def bookmark_of(row: SessionRow) -> dict[str, Any]:
+def _bookmark_of(row: SessionRow) -> dict[str, Any]:
     bookmark = row.extras.get(BOOKMARK)  # A backup may have put anything there.
     if not (
         isinstance(bookmark, dict)
@@ -279,44 +265,40 @@ def bookmark_of(row: SessionRow) -> dict[str, Any]:
     return dict(bookmark)
 
 
-def _stored(scope: Scope, row: SessionRow) -> Sequence[Any]:
-    return outlines(scope, of_session(row.session_id))[::-1]
-
-
-def skipped(row: SessionRow, reason: str = ALREADY) -> Outcome:
-    return Outcome(row.session_id, row.key, row.title, 0, _DELETED if row.deleted_at else reason)
+def _entry(row: SessionRow, added: int = 0, reason: str = "") -> ImportEntry:
+    reason = "its session was deleted" if row.deleted_at else reason
+    return ImportEntry("", row.session_id, row.key, row.title, added, reason)
 
 
 def _create(
-    scope: Scope, session: Session, messages: list[Message], bookmark: dict[str, Any] | None = None
-) -> Outcome:
-    summarised = any(message.is_summary for message in messages)
-    return extend(scope, insert_session(scope, session), session, messages, bookmark, summarised)
+    scope: Scope, session: Session, line: list[Message], bookmark: dict[str, Any] | None = None
+) -> ImportEntry:
+    summarised = any(message.is_summary for message in line)
+    return _extend(scope, insert_session(scope, session), session, line, bookmark, summarised)
 
 
-def extend(
+def _extend(
     scope: Scope,
     row: SessionRow,
     session: Session,
     new: list[Message],
     bookmark: dict[str, Any] | None,
     edited: bool,
-) -> Outcome:
+) -> ImportEntry:
     """`edited` says that `new` may have been written after another history than the stored one."""
     changes = add_messages(scope, row, stamped(scope, new, now_ms()))
     if edited:
         changes["edited_through"] = changes["last_position"]
-    record_write(scope, row, **changes, **imported_columns(scope, row, session, bookmark))
-    return Outcome(row.session_id, row.key, row.title, len(new))
+    record_write(scope, row, **changes, **_imported_columns(scope, row, session, bookmark))
+    return _entry(row, len(new))
 
 
-def imported_columns(
+def _imported_columns(
     scope: Scope, row: SessionRow, session: Session, bookmark: dict[str, Any] | None
 ) -> dict[str, Any]:
     """What an import changes of a session, beside its counters."""
-    columns: dict[str, Any] = {}
+    columns: dict[str, Any] = {"written_at": now_ms()}
     if bookmark:
-        bookmark = child(row.extras, BOOKMARK) | bookmark
         columns["extras"] = row.extras | session.extras | {BOOKMARK: bookmark}
         check_size(scope, columns)
     if session.updated_at:  # Imported chats list by when they were held.

@@ -6,33 +6,31 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from chatledger.errors import FormatError
-from chatledger.formats.shared.media import ANY_IMAGE, image_at, inline, parse_data_url
+from chatledger.formats.shared.media import ANY_IMAGE, image_at, inline
 from chatledger.formats.shared.outcome import stated_cost
 from chatledger.formats.shared.wire import Json, child, count, filled, from_json, string, without
-from chatledger.models import ContentPart, Message, ReasoningPart, TextPart, ToolCall
-from chatledger.models.messages import MAX_INT64
+from chatledger.models import ContentPart, Message, ReasoningPart, Source, TextPart, ToolCall
+from chatledger.models.encoded import parse_data_url
+from chatledger.models.facts import tells
+from chatledger.models.messages import MAX_INT64, AnyMessage, keep_error
 from chatledger.transfer.conversations import (
     Conversation,
     Node,
     Unfolding,
-    arguments_of,
     as_text,
     check_messages,
-    check_turn,
     check_values,
     dicts,
     digest,
     is_blank,
     message_of,
     milliseconds,
-    opaque,
-    result_of,
     session_of,
     short_id,
     text_file,
     unfold,
-    warn_aside,
 )
+from chatledger.transfer.unread import arguments_of, check_turn, opaque, result_of, warn_aside
 
 NAME = "open_webui"
 
@@ -116,6 +114,8 @@ def _messages(wire: Json, name: str, most: int) -> list[Message]:
     if noted := filled(**{key: wire.get(key) for key in _NOTED}):
         last.extras = {NAME: noted}
         warn_aside([noted])
+    if error := string(child(wire, "error"), "content"):
+        keep_error(last, error)
     return messages
 
 
@@ -232,3 +232,17 @@ def _file(file: Json) -> ContentPart:
         file_id=string(file, "id") or url,
         provider=NAME,
     )
+
+
+@tells("sources")
+def _sources(message: AnyMessage) -> list[Source]:
+    """Each entry names a search or a file, and has `metadata` for each passage that it gave."""
+    notes, pages = child(message.extras, NAME), {}
+    for entry in dicts(notes.get("sources") or notes.get("citations")):
+        source = child(entry, "source")
+        for passage in dicts(entry.get("metadata")) or [{}]:
+            places = (string(wire, key) for wire in (passage, source) for key in ("url", "source"))
+            url = next((place for place in places if place.startswith(("http:", "https:"))), "")
+            title = string(passage, "title") or string(passage, "name") or string(source, "name")
+            pages[url, title] = Source(url=url, title=title)
+    return [source for source in pages.values() if source.url or source.title]

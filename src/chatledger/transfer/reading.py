@@ -1,42 +1,55 @@
-"""Telling a conversation's format by its structure.
+"""From a document to conversations that are ready to store.
 
-The top-level values of a document, one at a time: its lines, or the items of its array.
-
-From the records of a document to conversations that are ready to store.
+A document is cut into records, its lines or the items of its array, without parsing it. So each is
+measured before it is built, and a file may be far larger than memory.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from itertools import chain
 from typing import Any, NamedTuple, get_args
 
 from pydantic import ValidationError
 
 from chatledger.errors import ChatLedgerError, FormatError, LimitError
-from chatledger.formats.shared.wire import Json, child, string
+from chatledger.formats.shared.wire import Json, child, string, to_json
 from chatledger.models import Role
 from chatledger.models.messages import describe, well_formed
 from chatledger.transfer import chatgpt, claude, history_format, open_webui
 from chatledger.transfer.conversations import (
     BY_CONTENT,
-    Attachments,
     Conversation,
     ImportLimits,
     Refused,
     Unfolding,
-    check,
     check_messages,
-    check_values,
     dicts,
     digest,
-    most_values,
-    too_many_values,
-    turns,
 )
 from chatledger.transfer.data_sets import READERS, ROLES, decode_request, decode_sharegpt
-from chatledger.transfer.sources import CUT_SHORT, HEAD_BYTES, NOT_FINITE, Document, parse, repeated
+from chatledger.transfer.sources import (
+    CUT_SHORT,
+    HEAD_BYTES,
+    NOT_JSON,
+    Attachments,
+    Document,
+    parse,
+)
+from chatledger.transfer.unread import check, count_messages
+
+_CHATS = {"chatgpt": chatgpt.decode, "claude": claude.decode, "open_webui": open_webui.decode}
+FORMATS = ("history", *_CHATS, "sharegpt", *READERS)
+BACKUP_HEADER = "chatledger_backup"
+
+_SHARE_MESSAGES = ("openai_chat", "anthropic")
+_LOOK_AHEAD_BYTES = 2**22
+# Up to the next bracket outside a string, or else through the string in which the text ends.
+_TO_BRACKET = re.compile(
+    rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[\]{}])|(")(?:[^"\\]++|\\.)*+(\\?))?', re.DOTALL
+)
+_DEPTH = {b"[": 1, b"{": 1, b"": 0, b"]": -1, b"}": -1}
 
 _BY_KEY = {
     "mapping": "chatgpt",
@@ -44,8 +57,7 @@ _BY_KEY = {
     "conversations": "sharegpt",
     "contents": "gemini",
 }
-BACKUP_HEADER = "chatledger_backup"
-EXPECTED = f"an object with one of the keys messages, input, chat, {', '.join(_BY_KEY)}"
+_EXPECTED = f"an object with one of the keys messages, input, chat, {', '.join(_BY_KEY)}"
 # Files that are easily taken for conversations, by the keys that give them away.
 _OTHER_KINDS = {
     ("preferred_output",): "a preference example, with a preferred and a rejected reply",
@@ -145,16 +157,6 @@ def _is_anthropic(block: Json) -> bool:
     )
 
 
-_NOT_JSON = "not valid JSON"
-_CONTAINERS = {"start_map": dict, "start_array": list}
-_ESCAPE = re.compile(
-    rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
-)
-_NOT_A_NUMBER = re.compile(r"[:,\[ ] *(NaN|-?Infinity)(?= *[,}\]\\\n]|  )")
-_LONG_NUMBER = re.compile(rb"(?<!\d)(\d{4000})(\d)")
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-
-
 class Record(NamedTuple):
     """A JSON value of about `size` bytes, or the `fault` that kept it from being read."""
 
@@ -166,21 +168,43 @@ class Record(NamedTuple):
 
 def records(document: Document, limits: ImportLimits) -> Iterator[Record]:
     """A fault in a line spoils that line alone; a syntax error in an array, all that follows."""
-    if not _has_lines(document.head):
-        yield from _items(document, limits)
+    if _has_lines(document.head):
+        rows = lines(document, limits.conversation_bytes)
+        yield from (_record(place, line, limits) for place, line in rows)
         return
-    for place, line in lines(document, limits.conversation_bytes):
-        try:
-            if line is None:
-                raise _too_large(limits)
-            check_values(line, limits.max_messages)
-            value = parse(line)
-            if line.count(b"[") + line.count(b"{") > limits.depth:
-                _check_depth(value, limits)
-            record = Record(place, value, len(line))
-        except ChatLedgerError as fault:
-            record = Record(place, fault=type(fault)(str(fault)))
+    if not document.head.lstrip().startswith((b"[", b"{")):
+        raise FormatError(f"{NOT_JSON}: expected an array or an object")
+    for record in _items(document, limits):
+        if str(record.fault).startswith(NOT_JSON):
+            # Whoever edited a small file needs the line in the file, not that in the conversation.
+            whole = _record("", document.head, limits).fault if document.is_all_in_head else None
+            is_located = str(whole).startswith(NOT_JSON) and "Extra data" not in str(whole)
+            yield record._replace(fault=whole if is_located else FormatError(NOT_JSON))
+            return
         yield record
+
+
+def _record(place: str, data: bytes | bytearray, limits: ImportLimits) -> Record:
+    try:
+        if not data or len(data) > limits.conversation_bytes:
+            limit = limits.conversation_bytes
+            raise LimitError(f"larger than the limit of {limit} bytes; raise `conversation_bytes`")
+        value = parse(data, most_messages=limits.max_messages)
+        if data.count(b"[") + data.count(b"{") > limits.depth:
+            _check_depth(value, limits.depth)
+    except ChatLedgerError as fault:
+        return Record(place, fault=type(fault)(str(fault)))
+    is_chat = isinstance(value, list) and value and is_message(value[0])
+    return Record(place, {"messages": value} if is_chat else value, len(data))
+
+
+def _check_depth(value: Any, most: int) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(most):
+        inner = (item for one in level for item in (one.values() if type(one) is dict else one))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return
+    raise LimitError(f"nested deeper than the limit of {most}; raise `depth`")
 
 
 def _has_lines(head: bytes) -> bool:
@@ -200,8 +224,8 @@ def _is_whole(line: bytes) -> bool:
         return False
 
 
-def lines(document: Document, most_bytes: int) -> Iterator[tuple[str, bytes | None]]:
-    """Each line that is not blank, with its place. One that is too long comes as None, early."""
+def lines(document: Document, most_bytes: int) -> Iterator[tuple[str, bytes]]:
+    """Each line that is not blank, with its place. One that is too long comes empty, and early."""
     number, line, too_long = 1, bytearray(), False
     for chunk in chain(document.chunks, [b"\n"]):
         for index, piece in enumerate(chunk.split(b"\n")):
@@ -213,166 +237,63 @@ def lines(document: Document, most_bytes: int) -> Iterator[tuple[str, bytes | No
                 line += piece
                 if len(line) > most_bytes:
                     line, too_long = bytearray(), True
-                    yield f"{document.name}, line {number}", None
-
-
-def _check_depth(value: Any, limits: ImportLimits) -> None:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(limits.depth):
-        inner = (item for one in level for item in (one.values() if type(one) is dict else one))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            return
-    raise _too_deep(limits)
-
-
-def _too_large(limits: ImportLimits) -> LimitError:
-    limit = limits.conversation_bytes
-    return LimitError(f"larger than the limit of {limit} bytes; raise `conversation_bytes`")
-
-
-def _too_deep(limits: ImportLimits) -> LimitError:
-    return LimitError(f"nested deeper than the limit of {limits.depth}; raise `depth`")
+                    yield f"{document.name}, line {number}", b""
 
 
 def _items(document: Document, limits: ImportLimits) -> Iterator[Record]:
-    events = chain.from_iterable(_events(document.chunks, limits))
-    number, in_array, is_first, place = 0, False, False, document.name
-    try:
-        for event in events:
-            if event[0] == "end_array" or (event[0] == "start_array" and not in_array):
-                is_first = in_array = not in_array
-                continue
+    """The values of a document that has no lines. An array among them stands for its items."""
+    most = limits.conversation_bytes
+    pieces = _to_brackets(document.chunks, most)
+    number, in_array, is_first = 0, False, False
+
+    def record(data: bytes | bytearray) -> Record:
+        place = document.name + f", conversation {number + 1}" * bool(in_array or number)
+        return _record(place, data, limits)
+
+    for piece, bracket in pieces:
+        if others := piece.removesuffix(bracket).strip(b", \t\r\n"):  # No objects or arrays.
+            yield record(b"[" + others + b"]" * bool(bracket or not in_array))
             number += 1
-            place = document.name + f", conversation {number}" * (in_array or number > 1)
-            value, size, fault, depth = _build(event, events, limits)
-            if is_first and is_message(value):  # The array is one conversation.
-                rest, size, fault, depth = _build(("start_array", None), events, limits, size)
-                value, in_array = rest if fault else {"messages": [value, *rest]}, False
-                place = document.name + f", conversation {number}" * (number > 1)
-            elif type(value) is list and value and is_message(value[0]):
-                value = {"messages": value}
-            is_first = False
-            yield Record(place, value, size, fault)
-            while depth:  # The rest of a value that was refused.
-                kind, _ = next(events)
-                depth += kind.startswith("start_") - kind.startswith("end_")
-            place = f"{document.name}, after conversation {number}"
-    except (FormatError, LimitError) as fault:
-        problem = str(fault)
-        if problem == _NOT_JSON and document.is_all_in_head and (in_array or number <= 1):
-            problem = _located(document.head)
-        yield Record(place, fault=type(fault)(problem))
+        elif in_array and not bracket:
+            place = document.name + f", after conversation {number}" * bool(number)
+            yield Record(place, fault=FormatError(CUT_SHORT))
+        if bracket == (b"]" if in_array else b"["):
+            in_array = is_first = not in_array
+        elif bracket:
+            found = record(data := _closed(bracket, pieces, most))
+            if is_first and is_message(found.value):  # The array is one conversation.
+                in_array = False
+                found = record(_closed(b"[" + data, pieces, most))
+            yield found
+            number, is_first = number + 1, False
 
 
-def _located(data: bytes) -> str:
-    """The streaming parser gives no line or column, which whoever edited a small file needs."""
-    try:
-        parse(data)
-    except ChatLedgerError as fault:
-        if str(fault).startswith(_NOT_JSON):
-            return str(fault)
-    return _NOT_JSON
+def _closed(start: bytes, pieces: Iterator[tuple[bytes, bytes]], most_bytes: int) -> bytearray:
+    """An object or array from its `start` to its end. What passes `most_bytes` is not kept."""
+    held, depth = bytearray(start), _DEPTH[start[:1]]
+    while depth > 0 and (following := next(pieces, None)):
+        if len(held) <= most_bytes:
+            held += following[0]
+        depth += _DEPTH[following[1]]
+    return held
 
 
-def _build(
-    first: tuple[str, Any], events: Iterator[tuple[str, Any]], limits: ImportLimits, size: int = 0
-) -> tuple[Any, int, ChatLedgerError | None, int]:
-    """The value that starts with `first` and its size, or a fault and the depth that it is at."""
-    outermost: list[Any] = []
-    here: Any = outermost
-    around: list[Any] = []
-    key, most_bytes, room = None, limits.conversation_bytes, most_values(limits.max_messages)
-    for kind, value in chain([first], events):
-        size += 2
-        if type(value) is str:
-            size += len(value) if value.isascii() else len(value.encode())
-        room -= kind != "map_key"  # An object or an array, which takes more memory, counts twice.
-        if kind == "map_key":
-            if (key := value) in here:
-                return None, 0, repeated(key), len(around)
-        elif kind == "end_map" or kind == "end_array":
-            here = around.pop()
-        elif container := _CONTAINERS.get(kind):
-            around.append(here)
-            here = _put(here, key, container())
-            if len(around) > limits.depth:
-                return None, 0, _too_deep(limits), len(around)
-        else:
-            _put(here, key, float(value) if type(value) is Decimal else value)
-        if size > most_bytes or room < 0:
-            fault = too_many_values(limits.max_messages) if room < 0 else _too_large(limits)
-            return None, 0, fault, len(around)
-        if not around:
-            break
-    return outermost[0], size, None, 0
-
-
-def _put(container: Any, key: str | None, value: Any) -> Any:
-    if type(container) is dict:
-        container[key] = value
-    else:
-        container.append(value)
-    return value
-
-
-def _events(chunks: Iterable[bytes], limits: ImportLimits) -> Iterator[list[tuple[str, Any]]]:
-    """The parser's events, in batches. A value that does not end raises."""
-    import ijson
-
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    held, stalled, due, problem = bytearray(), 0, 0, _NOT_JSON
-    most = limits.conversation_bytes + HEAD_BYTES
-    try:
-        for chunk in chunks:
-            held += chunk
-            # An unfinished string is scanned anew each time, so ever more is taken at once.
-            if len(held) >= due or stalled + len(held) > most:
-                if ready := _take_mended(held):
-                    parser.send(ready)
-                stalled = 0 if events else stalled + len(ready)
-                due = max(stalled, 2 * len(held))
-                yield events
-                events.clear()
-            if stalled + len(held) > most:
-                raise LimitError(f"{_too_large(limits)}. The rest of the file was not read")
-        if ready := _take_mended(held + b" ")[:-1]:
-            parser.send(ready)
-        problem = CUT_SHORT
-        parser.close()
-        problem = ""
-    except (ijson.JSONError, UnicodeDecodeError, ArithmeticError) as error:
-        problem = _cause(error) or problem
-    yield events
-    if problem:
-        raise FormatError(problem)
-
-
-def _cause(error: Exception) -> str:
-    """In our words, since the parser's own message quotes the text around the fault."""
-    if isinstance(error, UnicodeDecodeError) or "UTF8" in str(error).partition("\\n")[0][:60]:
-        return "not UTF-8 text"
-    return NOT_FINITE if _NOT_A_NUMBER.search(str(error)) else ""
-
-
-def _take_mended(held: bytearray) -> bytes:
-    """Take what ends outside any escape or number, less two things that ijson's C parser fails on.
-
-    It garbles a lone surrogate escape, and an integer too long for Python crashes the process.
-    Writing a digit as an escape leaves a string as it is, and makes such a number a syntax error.
-    """
-    ready = bytes(held).rstrip(b"\\u0123456789abcdefABCDEF")
-    del held[: len(ready)]
-    if b"0" * 4001 in ready.translate(_DIGITS_AS_ZERO):
-        ready = _LONG_NUMBER.sub(rb"\1\\u003\2", ready)
-    return _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], ready)
-
-
-_CHATS = {"chatgpt": chatgpt.decode, "claude": claude.decode, "open_webui": open_webui.decode}
-FORMATS = ("history", *_CHATS, "sharegpt", *READERS)
-
-_SHARE_MESSAGES = ("openai_chat", "anthropic")
-_LOOK_AHEAD_BYTES = 2**22
+def _to_brackets(chunks: Iterable[bytes], most_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    """The text in pieces, each with the bracket on which it ends. The last has none."""
+    held: list[bytes] = []
+    size, opened = 0, b""  # The quote, and the backslash, that the last chunk left open.
+    for chunk in chunks:
+        text, start = opened + chunk, len(opened)
+        for found in _TO_BRACKET.finditer(text):
+            if size <= most_bytes:
+                held.append(text[start : found.end()])
+            start, size = found.end(), size + found.end() - start
+            if not found[1]:
+                opened = found[2] + found[3] if found[2] else b""
+                break
+            yield b"".join(held), found[1]
+            held, size = [], 0
+    yield b"".join(held), b""
 
 
 class Found(NamedTuple):
@@ -416,12 +337,14 @@ def conversations(
 
 
 def _name(conversation: Conversation, value: Any, name: str, repeats: Counter[str]) -> None:
-    """With no id, the content names it. The format does not: `format=` may differ."""
+    """With no id, the record names it. The format does not: `format=` may differ."""
     if name == "open_webui" and "messages" in value:  # 0.1.0 took these for requests.
         conversation.former_key = f"{BY_CONTENT}{digest(value)}:1"
     elif name != "history" and not conversation.session.key:
         repeats[content := digest(value)] += 1
         conversation.session.key = f"{BY_CONTENT}{content}:{repeats[content]}"
+        if (mended := well_formed(text := to_json(value))) != text:  # As arrays once were read.
+            conversation.former_key = f"{BY_CONTENT}{digest(json.loads(mended))}:{repeats[content]}"
 
 
 def _first_format(records: Iterator[Record]) -> tuple[str, Iterator[Record]]:
@@ -449,7 +372,7 @@ def _format_of(value: Any, given: str | None, usual: str) -> str:
         return usual if usual in _SHARE_MESSAGES else _SHARE_MESSAGES[0]
     if usual:
         return usual  # Whose reader says what is missing.
-    raise FormatError(f"not a conversation in a known format; expected {EXPECTED}")
+    raise FormatError(f"not a conversation in a known format; expected {_EXPECTED}")
 
 
 def _decode(value: Any, name: str, place: str, unfolding: Unfolding) -> Conversation:
@@ -460,7 +383,7 @@ def _decode(value: Any, name: str, place: str, unfolding: Unfolding) -> Conversa
         return Conversation(*history_format.decode(value, place, most))
     if name in _CHATS:
         return _CHATS[name](value, unfolding)
-    check_messages(len(turns(value)[1]), most)
+    check_messages(count_messages(value), most)
     decoded = decode_sharegpt(value, most) if name == "sharegpt" else decode_request(value, name)
     check_messages(len(decoded.messages), most)
     check(value, name, decoded)

@@ -1,12 +1,10 @@
-"""The files that callers name: a path, or a binary file that they opened.
+"""The files that callers name, and the JSON documents in them, each as a stream of UTF-8.
 
-From bytes to a JSON value, strictly, with errors that name the cause and quote no text.
-
-Claude's export in several ZIPs: one for each kind of data, and a manifest that lists them.
-
-The JSON documents in a file, a folder or a ZIP, each as a stream of UTF-8.
+A source is a path or a binary file: one document, a folder, or a ZIP. A data export also holds
+attachments, and Claude's may come as several ZIPs with a manifest. Errors quote no text.
 """
 
+import base64
 import codecs
 import io
 import json
@@ -17,13 +15,13 @@ import tempfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path, PureWindowsPath
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, NamedTuple, cast
 
 from pydantic import PlainValidator
 
@@ -34,15 +32,36 @@ from chatledger.errors import (
     LimitError,
     StorageError,
 )
-from chatledger.formats.shared.wire import string
+from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline, true_type
+from chatledger.formats.shared.wire import child, filled, string
+from chatledger.models import ContentPart, FilePart, ImagePart
 from chatledger.transfer.conversations import (
-    Attachments,
-    HeldFile,
+    MAX_MESSAGES,
+    Conversation,
     ImportLimits,
     Refused,
+    check_values,
     dicts,
     until_fault,
 )
+
+HEAD_BYTES = 2**18
+CUT_SHORT = "it ends in the middle of its JSON; it may be truncated"
+NOT_JSON = "not valid JSON"
+
+_SUFFIXES = ".json", ".jsonl", ".ndjson", ".zip"
+_CONVERSATIONS = re.compile(r"conversations([-_ ]?\(?\d+\)?)?\.jsonl?", re.IGNORECASE)
+# OpenAI's privacy portal wraps ChatGPT's export in another ZIP.
+_WRAPPED = re.compile(r"conversations.*\.zip", re.IGNORECASE)
+# A ZIP that has no conversations, or the folder that it was unpacked to.
+_OTHER_DATA = re.compile(
+    r"(light_metadata|projects|memories|design_chats|frames|feedback)-\d{3}( ?\(\d+\))?(\.zip)?"
+)
+_DAMAGED = "the ZIP is truncated or damaged"
+_ZIP_FAULTS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError
+
+# ChatGPT starts a file's name with its id. Claude's ids are UUIDs.
+_ID = re.compile(r"(?:^|/)(file[-_][a-z0-9]+)|([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.I)
 
 
 def _path_or_binary_file(value: Any) -> Any:
@@ -66,6 +85,16 @@ File = Annotated[str | os.PathLike[str] | IO[bytes], PlainValidator(_path_or_bin
 def name_of(file: File) -> str:
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return os.fspath(name) if name and isinstance(name, str | os.PathLike) else "the file"
+
+
+def is_at(file: File, path: str) -> bool:
+    """Whether this is the file at `path`, by any name or link, or would become it."""
+    with suppress(OSError):
+        if isinstance(file, Path):
+            return os.path.realpath(file) == os.path.realpath(path) or file.samefile(path)
+        if isinstance(getattr(file, "raw", file), io.FileIO):
+            return os.path.samestat(os.fstat(cast("IO[bytes]", file).fileno()), Path(path).stat())
+    return False
 
 
 @contextmanager
@@ -137,35 +166,33 @@ def _reported(verb: str, file: File, kind: type[Exception] = OSError) -> Iterato
         raise StorageError(f"{name_of(file)}: cannot {verb} it: {cause}") from error
 
 
-CUT_SHORT = "it ends in the middle of its JSON; it may be truncated"
-NOT_FINITE = "expected finite numbers; JSON cannot hold NaN or infinity"
-
-
-def parse(data: bytes | bytearray, name: str = "") -> Any:
+def parse(data: bytes | bytearray, name: str = "", most_messages: int = MAX_MESSAGES) -> Any:
     """The JSON value in `data`. An error begins with the file's `name`, if given."""
     kind: type[ChatLedgerError] = FormatError
     try:
-        return json.loads(
-            data, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_without_repeats
-        )
+        check_values(data, most_messages)
+        # Given the bytes, `json` would let halves of surrogate pairs through.
+        return _DECODER.decode(data.decode(json.detect_encoding(data)))
     except json.JSONDecodeError as error:
         problem = _syntax_problem(error)
     except UnicodeDecodeError as error:
-        problem = f"expected UTF-8, UTF-16 or UTF-32 text, but byte {error.start} is not"
-        if error.reason in ("unexpected end of data", "truncated data"):
-            problem = CUT_SHORT
+        problem = _text_problem(error)
     except RecursionError:
         kind, problem = LimitError, "the JSON is nested too deep to read"
-    except FormatError as error:
-        problem = str(error)
+    except ChatLedgerError as error:
+        kind, problem = type(error), str(error)
     except ValueError:
         problem = "a number has too many digits"
     # Raised out here so that the error holds no reference to the file's text.
     raise kind(f"{name}: {problem}" if name else problem)
 
 
-def repeated(field: str) -> FormatError:
-    return FormatError(f"an object has the field {field[:40]!r} twice; expected it once")
+def _text_problem(error: UnicodeDecodeError) -> str:
+    if error.reason in ("unexpected end of data", "truncated data"):
+        return CUT_SHORT
+    return (
+        f"expected UTF-8, UTF-16 or UTF-32, but byte {error.start} is not {error.encoding.upper()}"
+    )
 
 
 def _syntax_problem(error: json.JSONDecodeError) -> str:
@@ -174,29 +201,28 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
     if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
         return CUT_SHORT
     line = f"line {error.lineno}, " if "\n" in error.doc else ""
-    return f"not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}"
+    return f"{NOT_JSON}: {error.msg.removesuffix(' at')} at {line}column {error.colno}"
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise FormatError(NOT_FINITE)
+        raise FormatError("expected finite numbers; JSON cannot hold NaN or infinity")
     return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
-        raise repeated(Counter(name for name, _ in pairs).most_common(1)[0][0])
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise FormatError(f"an object has the field {name[:40]!r} twice; expected it once")
     return fields
 
 
-_MOST_BYTES = 2**20
-# A ZIP that has no conversations, or the folder that it was unpacked to.
-_OTHER_DATA = re.compile(
-    r"(light_metadata|projects|memories|design_chats|frames|feedback)-\d{3}( ?\(\d+\))?(\.zip)?"
+_DECODER = json.JSONDecoder(
+    parse_constant=_finite, parse_float=_finite, object_pairs_hook=_without_repeats
 )
 
 
-def sort_out(files: list[Path], top: Path) -> tuple[list[Path], list[Path]]:
+def _sort_out(files: list[Path], top: Path) -> tuple[list[Path], list[Path]]:
     """Of these files below `top` and those that a manifest lists: which to read, and the rest."""
     to_read = dict.fromkeys(files)
     other: dict[Path, None] = {}
@@ -218,7 +244,7 @@ def _listed_in(file: Path) -> dict[Path, bool]:
     manifest = None
     if file.match("*manifest*.json"):
         with suppress(ChatLedgerError), reading(file) as opened:
-            manifest = parse(opened.read(_MOST_BYTES))
+            manifest = parse(opened.read(2**20))
     entries = dicts(manifest.get("data_files")) if isinstance(manifest, dict) else []
     return {
         file.with_name(name): entry.get("category") in (None, "conversations")
@@ -228,14 +254,77 @@ def _listed_in(file: Path) -> dict[Path, bool]:
     }
 
 
-HEAD_BYTES = 2**18
+class HeldFile(NamedTuple):
+    path: str
+    size: int
+    read: Callable[[], bytes]
 
-_SUFFIXES = ".json", ".jsonl", ".ndjson", ".zip"
-_CONVERSATIONS = re.compile(r"conversations([-_ ]?\(?\d+\)?)?\.jsonl?", re.IGNORECASE)
-# OpenAI's privacy portal wraps ChatGPT's export in another ZIP.
-_WRAPPED = re.compile(r"conversations.*\.zip", re.IGNORECASE)
-_DAMAGED = "the ZIP is truncated or damaged"
-_ZIP_FAULTS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError
+
+class Attachments:
+    """The files of one export. They are listed only when a message first names one."""
+
+    def __init__(self, list_files: Callable[[], Iterable[HeldFile]], most_bytes: int) -> None:
+        self._list_files, self._most_bytes = list_files, most_bytes
+
+    def fill(self, conversation: Conversation, size: int) -> None:
+        """Put the bytes into the parts that only name a file, where the export has it.
+
+        `size` is that of the conversation's JSON, all of which might be in one message.
+        """
+        lines = conversation, *conversation.forks
+        every = chain((message for _, message in conversation.tree), *(c.messages for c in lines))
+        messages = {id(message): message for message in every if message.parts}.values()
+        wanted = [
+            (message.parts, index, part, file)
+            for message in messages
+            for index, part in enumerate(message.parts)
+            if isinstance(part, FilePart) and not part.data and (file := self._find(part))
+        ]
+        sizes: Counter[int] = Counter()
+        for parts, *_, file in wanted:
+            sizes[id(parts)] += file.size
+        # Writing a message takes several times its size.
+        if sizes and max(sizes.total(), 4 * (size + max(sizes.values()))) > self._most_bytes:
+            raise LimitError(
+                f"its attachments pass the limit of {self._most_bytes} bytes, of which one message"
+                " may take a quarter; raise `attachment_bytes`, or give `attachments=False`"
+            )
+        for parts, index, part, file in wanted:
+            parts[index] = _with_data(part, file)
+
+    def _find(self, part: FilePart) -> HeldFile | None:
+        found = self._by_id.get(part.file_id.rpartition("/")[2])
+        # Many of Claude's files have nothing but a name.
+        return found or (self._by_name.get(part.filename) if part.provider == "claude" else None)
+
+    @cached_property
+    def _files(self) -> list[HeldFile]:
+        return [file for file in self._list_files() if file.size and "__MACOSX/" not in file.path]
+
+    @cached_property
+    def _by_id(self) -> dict[str, HeldFile]:
+        return {ours or uuid: file for file in self._files for ours, uuid in _ID.findall(file.path)}
+
+    @cached_property
+    def _by_name(self) -> dict[str, HeldFile]:
+        """Not a name that two files have, nor JSON, in which the export keeps the account."""
+        named = [(file.path.rpartition("/")[2], file) for file in self._files]
+        uses = Counter(name for name, _ in named)
+        return {name: f for name, f in named if uses[name] == 1 and not name.endswith(".json")}
+
+
+def _with_data(part: FilePart, file: HeldFile) -> ContentPart:
+    data, noted = base64.b64encode(file.read()).decode(), child(part.extras, part.provider)
+    names = part.filename, file.path, f".{string(noted, 'format')}"
+    guessed = next(filter(None, map(guess_type, names)), part.mime_type)
+    mime_type = guessed if part.mime_type in ("", ANY_IMAGE) else part.mime_type
+    held = inline(data, mime_type or "application/octet-stream")
+    if isinstance(held, FilePart):
+        return part.model_copy(update={"data": data, "mime_type": held.mime_type})
+    if isinstance(held, ImagePart):
+        held.mime_type = true_type(held)
+    held.extras = {part.provider: noted | filled(file_id=part.file_id, filename=part.filename)}
+    return held
 
 
 @dataclass
@@ -290,7 +379,7 @@ class Source:
         self._beside = {str(path): held[path.parent] for path in to_read if path.parent in held}
 
     def _take(self, paths: list[Path], top: Path) -> None:
-        to_read, others = sort_out(paths, top)
+        to_read, others = _sort_out(paths, top)
         self.files = [*to_read]
         self.passed_over += others
 
@@ -431,5 +520,14 @@ def _document(name: str, chunks: Iterator[bytes], attachments: Attachments | Non
     if (encoding := json.detect_encoding(head)) == "utf-8-sig":
         chunks = chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
     elif encoding != "utf-8":
-        chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+        chunks = _as_utf8(chunks, encoding)
     return Document(name, *_peek(chunks), attachments)
+
+
+def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    """Half of a surrogate pair stays damaged, so that only its own conversation is refused."""
+    try:
+        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        raise FormatError(f"its {encoding.upper()} text is truncated or damaged") from None
