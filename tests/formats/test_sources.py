@@ -238,3 +238,18 @@ def test_damaged_notes_cost_no_words_and_give_no_span_outside_the_text():
         assert damaged.text.replace("\n", "") == SENTENCE
         assert all(source.span[1] <= len(damaged.text) for source in damaged.sources if source.span)
         assert "at six" in json.dumps(anthropic.encode([USER, damaged]))
+
+
+def test_what_a_frameworks_reply_cites_is_read_from_its_notes():
+    ai = pytest.importorskip("pydantic_ai.messages")
+    lc = pytest.importorskip("langchain_core.messages")
+    from chatledger.integrations import langchain, pydantic_ai
+
+    anchor = ai.ContentCitationAnchor(start=13, end=19)
+    citation = ai.Citation([ai.WebCitationSource(URL, title="Tides")], anchor=anchor)
+    blocks = [BLOCKS[0], s.text("at six", citations=[CITATION | {"url": URL}]), BLOCKS[2]]
+    for [reply] in (
+        pydantic_ai.decode([ai.ModelResponse([ai.TextPart(SENTENCE, citations=[citation])])]),
+        langchain.decode([lc.AIMessage(blocks)]),
+    ):
+        assert (reply.text, reply.sources) == (SENTENCE, CITED)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from chatledger.models import ToolCall
-from chatledger.models.facts import dig as dig
-from chatledger.models.messages import AnyMessage as AnyMessage
+from chatledger.models.messages import AnyMessage
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
 """The formats of four providers and of one front end. None needs its SDK."""
 
-from chatledger.formats import (  # noqa: F401 (They register readers.)
+from chatledger.formats import (
     ai_sdk,
     anthropic,
-    frameworks,
+    frameworks,  # noqa: F401 (It registers readers.)
     gemini,
     openai_chat,
     openai_responses,

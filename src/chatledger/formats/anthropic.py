@@ -40,13 +40,11 @@ from chatledger.formats.shared.media import (
 )
 from chatledger.formats.shared.notes import (
     Piece,
-    is_sound,
     note,
     notes,
     remainder,
     restore,
     text_spans,
-    unfold,
 )
 from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.wire import (
@@ -84,7 +82,6 @@ from chatledger.models.messages import (
     AnyMessage,
     arguments_object,
     passages,
-    visible_text,
 )
 
 NAME = "anthropic"
@@ -282,14 +279,6 @@ def _as_blocks(part: ContentPart, pinned: bool) -> list[ContentPart]:
     cuts = _cuts(notes(part, NAME), len(part.text))
     blocks = [new_text(part.text[start:stop], {NAME: noted}) for start, stop, noted in cuts]
     return [block for block in blocks if pinned or block.text.strip()]
-
-
-@tells("text")
-def _text(message: AnyMessage) -> str:
-    """Releases up to 0.2.0 gave each block of a cited passage its own line of `content`."""
-    noted = message.extras.get(NAME)
-    is_folded = dig(noted, "lengths") and not message.parts and is_sound(noted)
-    return visible_text("", unfold(message, NAME)) if is_folded else ""
 
 
 @tells("sources")

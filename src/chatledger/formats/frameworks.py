@@ -7,6 +7,8 @@ from copy import deepcopy
 from typing import Any
 
 from chatledger.formats.gemini import sources_of
+from chatledger.formats.shared.notes import text_spans
+from chatledger.formats.shared.wire import Json, child, count, string
 from chatledger.models import ContentPart, Source, TextPart
 from chatledger.models.facts import dig, removes, tells
 from chatledger.models.messages import AnyMessage, sums_up
@@ -69,8 +71,28 @@ def _is_cited(part: TextPart) -> object:
 
 
 @tells("sources")
-def _sources(message: AnyMessage) -> list[Source]:
+def _grounding(message: AnyMessage) -> list[Source]:
     """ADK and LangChain pass Gemini's grounding through."""
     event = dig(message.extras, "adk", "fields", 0)
     holder = event or dig(message.extras, "langchain", "fields", 0, "response_metadata")
     return sources_of(message.text, holder) if isinstance(holder, dict) else []
+
+
+@tells("sources")
+def _citations(message: AnyMessage) -> list[Source]:
+    """Pydantic AI's own, each with several sources, and Anthropic's by way of LangChain."""
+    found = []
+    for name in ("pydantic_ai", "langchain"):
+        for start, stop, noted in text_spans(message, name):
+            for citation in _objects(dig(noted, "shape", 0, "citations")):
+                anchor = child(citation, "anchor")
+                first = min(stop, start + count(anchor, "start"))
+                last = min(stop, start + count(anchor, "end")) if anchor else stop
+                for about in _objects(citation.get("sources")) or [citation]:
+                    title = string(about, "title") or string(about, "document_title")
+                    found.append(Source(url=string(about, "url"), title=title, span=(first, last)))
+    return found
+
+
+def _objects(items: object) -> list[Json]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

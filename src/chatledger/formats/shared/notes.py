@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from chatledger.formats.shared.wire import Json, child, filled, new_text, set_fields
 from chatledger.models import ContentPart, ToolCall
-from chatledger.models.facts import dig
+from chatledger.models.facts import dig, tells
 from chatledger.models.messages import AnyMessage, passages, visible_text
 
 
@@ -239,6 +239,16 @@ def sentences(message: AnyMessage, format_name: str = "") -> list[ContentPart]:
         else:
             parts.append(new_text(visible_text("", run)))
     return parts
+
+
+@tells("text")
+def _text(message: AnyMessage) -> str:
+    """In `content`, LangChain's rows and those up to 0.2.0 give each cited block its own line."""
+    for name in () if message.parts else ("anthropic", "langchain"):
+        noted = message.extras.get(name)
+        if dig(noted, "lengths") and is_sound(noted):
+            return visible_text("", unfold(message, name))
+    return ""
 
 
 def text_spans(message: AnyMessage, format_name: str) -> list[tuple[int, int, Json]]:

@@ -12,7 +12,6 @@ from typing import Any
 from chatledger.errors import ChatLedgerWarning, FormatError
 from chatledger.models import ChatMessage, Role, TextPart, ToolCall
 from chatledger.models.messages import MAX_JSON_DEPTH, AnyMessage, trusted, well_formed
-from chatledger.models.messages import arguments_object as arguments_object
 
 Json = dict[str, Any]
 
