@@ -74,6 +74,12 @@ def test_erase_reaches_only_the_named_owner(cli, db, trip):
     assert (keys(db), keys(db.for_owner("ada"))) == (["trip"], [])
 
 
+def test_erase_asks_about_an_owner_who_has_only_state(cli, db):
+    db.for_owner("ada").set_state(None, {"address": "1 Rua Augusta"})
+    assert "any state" in cli("--owner", "ada", "erase", stdin=b"y\n").err
+    assert db.for_owner("ada").get_state(None) == {}
+
+
 def test_move_gives_a_session_to_another_owner(cli, db, trip):
     db.for_owner("ada").create_session(key="trip")
     assert "key" in cli("move", "trip", "--to", "ada").error

@@ -19,3 +19,18 @@ def test_move_media_goes_where_the_environment_says(folder, monkeypatch, capsys)
     assert capsys.readouterr().out == "Moved 1 item.\n"
     assert [file.read_bytes() for file in (folder / "media").rglob("*.*")] == [picture()]
     assert main(["show", "chat", "--owner", "ada"]) == 0
+
+
+def test_a_moved_database_deletes_its_media_once_it_has_claimed_it(cli, folder, monkeypatch):
+    monkeypatch.setenv("CHATLEDGER_MEDIA", media := (folder / "media").as_uri())
+    with Repository("sqlite:///old.db", media=media) as root:
+        root.upgrade()
+        chat(root.for_owner("ada"), photo())
+    (folder / "old.db").rename("chatledger.db")
+    assert "other owners" in cli("purge", "--idle-for", "0s", "-y").error
+    assert cli("--owner", "ada", "erase", "--dry-run", "--json").json["media_left"] == 1
+    assert "claim-media" in cli("--owner", "ada", "erase", "-y").error
+    assert cli("claim-media", stdin=b"n\n").status == 1
+    assert cli("claim-media", stdin=b"y\n").out == "Claimed 1 media file.\n"
+    assert "(1 media file)" in cli("purge", "--idle-for", "0s", "--all-owners", stdin=b"y\n").out
+    assert list((folder / "media").iterdir()) == []

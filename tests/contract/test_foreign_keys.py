@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import make_url
 from sqlalchemy.exc import IntegrityError
 
-from chatledger import ConflictError, PurgeReport, Repository
+from chatledger import ChatLedgerWarning, ConflictError, PurgeReport, Repository
 from tests.contract.helpers import chat, texts
 from tests.databases import execute, plain_engine
 from tests.sealed import only_plain
@@ -53,6 +53,7 @@ def outcome(report):
         ("messages", "DEFERRABLE INITIALLY DEFERRED"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the erasure is not complete")
 def test_a_referenced_session_stays_whole_and_the_rest_goes(root, empty_url, backend, table, rule):
     deferred = "DEFERRED" in rule
     if deferred and backend == "mysql":
@@ -108,7 +109,8 @@ def test_a_hosts_transaction_goes_on_after_a_refusal(empty_url, backend):
         refer(empty_url, backend, "messages", chat(repo, "held")[0])
         with repo.transaction() as batch:
             chat(batch, "gone", key="other")
-            assert outcome(batch.erase_owner()) == (1, 1, [("", "chat")])
+            with pytest.warns(ChatLedgerWarning, match="not complete"):
+                assert outcome(batch.erase_owner()) == (1, 1, [("", "chat")])
             batch.create_session(key="new")
         assert [session.key for session in repo.list_sessions().items] == ["new", "chat"]
 

@@ -1,13 +1,11 @@
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import create_engine, event, text
 
 from chatledger import InvalidInputError, NotFoundError, PurgeReport, Repository
-from chatledger.store import retention
-from chatledger.store.words import text_terms
 from tests.contract.helpers import chat, texts, user
-from tests.databases import plain_engine
+from tests.databases import execute, plain_engine
 from tests.sealed import only_plain
 
 DAY, DAY_MS = timedelta(days=1), 86_400_000
@@ -34,32 +32,32 @@ def test_purge_takes_what_was_deleted_long_enough_ago(repo, clock):
     assert texts(repo.list_messages("chat", include_deleted=True)) == ["recent", "kept"]
 
 
-def test_a_session_that_wakes_during_the_purge_is_spared(repo, clock, url, monkeypatch):
+def on_write(url, repo, action):
+    """The same owner's view, on an engine that calls `action` ahead of each write to a session."""
+
+    @event.listens_for(engine := plain_engine(url), "before_cursor_execute")
+    def watch(connection, cursor, statement, *_):
+        if statement.startswith("UPDATE chatledger_sessions SET") and "deleted_at=" in statement:
+            action()
+
+    return Repository(engine).for_owner(repo.owner)
+
+
+def test_a_session_that_wakes_during_the_purge_is_spared(repo, clock, url):
     for key in ("idle", "woken"):
         chat(repo, "hi", key=key)
     clock.now += 2 * DAY_MS
-    choose = retention.session_ids
-
-    def choose_then_wake(store, condition):
-        chosen = list(choose(store, condition))
-        with Repository(url) as other:
-            other.for_owner(repo.owner).append("woken", user("again"))
-        return chosen
-
-    monkeypatch.setattr(retention, "session_ids", choose_then_wake)
-    assert repo.purge(idle_for=DAY) == PurgeReport(sessions=1, messages=1)
+    wakings = [user("again")]
+    purger = on_write(url, repo, lambda: wakings and repo.append("woken", wakings.pop()))
+    assert purger.purge(idle_for=DAY) == PurgeReport(sessions=1, messages=1)
     assert (keys(repo), texts(repo.list_messages("woken"))) == (["woken"], ["hi", "again"])
 
 
-def test_a_purge_that_was_cut_short_hides_the_session_and_is_finished_by_the_next(
-    repo, monkeypatch
-):
+def test_a_purge_that_was_cut_short_hides_the_session_and_is_finished_by_the_next(repo, url):
     session_id = chat(repo, *"abcde")[0].session_id
-    delete_batch, batches = retention.remove, iter([True, False])
-    with monkeypatch.context() as patch:
-        patch.setattr(retention, "remove", lambda *a: delete_batch(*a) // next(batches))
-        with pytest.raises(ZeroDivisionError):
-            repo.purge(idle_for=timedelta(0), batch_size=2)
+    batches = iter([True, False])
+    with pytest.raises(ZeroDivisionError):
+        on_write(url, repo, lambda: 1 / next(batches)).purge(idle_for=timedelta(0), batch_size=2)
     with pytest.raises(NotFoundError):
         repo.restore_session(session_id)
     repo.create_session(key="chat")
@@ -83,7 +81,10 @@ def test_purge_needs_a_real_age(repo, options):
 def test_purge_reaches_other_owners_only_when_told_to(root):
     for owner in ("", "a", "b"):
         chat(root.for_owner(owner), "hi")
-    assert root.purge(idle_for=timedelta(0)).sessions == 1
+    for untold in (lambda: root.purge(idle_for=timedelta(0)), root.erase_owner):
+        with pytest.raises(InvalidInputError, match="other owners"):
+            untold()
+    assert root.for_owner("").purge(idle_for=timedelta(0)).sessions == 1
     assert root.purge(idle_for=timedelta(0), all_owners=True).sessions == 2
 
 
@@ -93,6 +94,7 @@ def test_erasing_leaves_no_row_of_the_owner(root, empty_url, backend):
     alice, bob = root.for_owner("alice"), root.for_owner("bob")
     chat(bob, "word")
     chat(alice, "word", "secret")
+    terms = dict(execute(empty_url, "SELECT owner, max(terms) FROM chatledger_search GROUP BY 1"))
     alice.compact_messages("chat", "summary")
     alice.fork_session("chat", key="fork")
     alice.delete_session("chat")
@@ -108,6 +110,26 @@ def test_erasing_leaves_no_row_of_the_owner(root, empty_url, backend):
             blocks = b"".join(
                 connection.scalars(text("SELECT block FROM chatledger_search_fts_data"))
             )
-            assert text_terms("bob", "word").encode() in blocks
-            assert text_terms("alice", "secret")[2:].encode() not in blocks
+            assert terms["bob"].encode() in blocks
+            assert terms["alice"][2:].encode() not in blocks
     assert len(bob.search("word").items) == 1
+
+
+@only_plain
+@pytest.mark.parametrize("hosts", [False, True])
+@pytest.mark.parametrize("call", ["erase_owner", "purge_session", "purge"])
+def test_what_is_deleted_for_good_leaves_sqlites_files(tmp_path, hosts, call):
+    url = f"sqlite:///{tmp_path}/chat.db"
+    with create_engine(url).connect() as connection:
+        for setting in ("journal_mode = WAL", "secure_delete = FAST", "busy_timeout = 1234"):
+            connection.exec_driver_sql(f"PRAGMA {setting}").close()
+    with Repository(connection.engine if hosts else url) as repo:
+        repo.upgrade()
+        chat(repo, "passport ZX998 " * 2000)
+        arguments = {"purge_session": {"session": "chat"}, "purge": {"idle_for": timedelta(0)}}
+        getattr(repo, call)(**arguments.get(call, {}))
+        assert [file.name for file in tmp_path.iterdir() if b"ZX998" in file.read_bytes()] == []
+    with connection.engine.connect() as again:
+        settings = [again.scalar(text(f"PRAGMA {n}")) for n in ("secure_delete", "busy_timeout")]
+    connection.engine.dispose()
+    assert settings == [2, 1234]

@@ -2,6 +2,7 @@ import base64
 import io
 import uuid
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -272,9 +273,9 @@ def test_lost_bytes_are_an_error(tmp_path):
     with Repository("sqlite://", media=tmp_path.as_uri()) as repo:
         repo.upgrade()
         chat(repo, photo())
-        [file] = tmp_path.rglob("*.*")
-        for damage in (lambda: file.write_bytes(b"short"), file.unlink):
-            damage()
+        for damage in (lambda file: file.write_bytes(b"short"), Path.unlink):
+            [file] = tmp_path.rglob("*.*")
+            damage(file)
             with pytest.raises(StorageError, match="missing from the object store"):
                 repo.list_messages("chat")
             repo.append("chat", photo())  # The same bytes, given again, mend it.
@@ -290,13 +291,13 @@ def test_a_senseless_setting_is_refused(media):
 
 
 def test_an_append_past_a_limit_says_how_to_raise_it():
-    with Repository("sqlite://", max_append_messages=2, max_append_bytes=10) as repo:
+    with Repository("sqlite://", max_append_messages=2, max_append_bytes=20) as repo:
         repo.upgrade()
-        stored = chat(repo, user("12345"), user("67890"))
+        stored = chat(repo, user("12345" * 2), user("67890" * 2))
         with pytest.raises(LimitError, match=r"3 messages.*max_append_messages"):
             repo.append("chat", *[user("")] * 3)
-        with pytest.raises(LimitError, match=r"12 bytes.*max_append_bytes"):
-            repo.append("chat", user("é" * 6))
+        with pytest.raises(LimitError, match=r"22 bytes.*max_append_bytes"):
+            repo.append("chat", user("é" * 11))
         assert repo.list_messages("chat") == stored
 
 

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import event
 
 from chatledger import Repository
-from chatledger.store import media
 from tests.contract.helpers import chat
+from tests.databases import plain_engine
 from tests.media.samples import Shelf, models, photo
 
 
@@ -34,28 +35,51 @@ def test_purges_that_race_appends_of_the_same_photo_lose_nothing(shelf):
     assert (shelf.photos(), shelf.rows()) == (0, 0)
 
 
-def test_purge_spares_an_upload_whose_transaction_is_still_open(url, tmp_path, monkeypatch):
-    asked, is_abandoned = threading.Event(), media.is_abandoned
-    monkeypatch.setattr(media, "is_abandoned", lambda *args: asked.set() or is_abandoned(*args))
+def test_purge_spares_an_upload_whose_transaction_is_still_open(url, tmp_path):
+    asked = threading.Event()
+
+    def watch(connection, cursor, statement, *_):
+        if statement.startswith("UPDATE chatledger_media "):
+            asked.set()
+
     with Repository(url, media=tmp_path.as_uri()) as root, ThreadPoolExecutor(1) as pool:
         repo = root.for_owner(uuid.uuid4().hex)
         with repo.transaction() as tx:
             chat(tx, photo())
-            purging = pool.submit(repo.purge, deleted_for=timedelta(0))
-            # SQLite has one writer, so there the purge waits before it has looked.
-            assert str(url).startswith("sqlite") or asked.wait(30)
+            event.listen(engine := plain_engine(url), "before_cursor_execute", watch)
+            other = Repository(engine, media=tmp_path.as_uri()).for_owner(repo.owner)
+            purging = pool.submit(other.purge, deleted_for=timedelta(0))
+            assert asked.wait(30)
         purging.result()
         assert models(repo.list_messages("chat")) == [photo()]
 
 
-def test_a_read_that_an_edit_overtakes_gives_the_edited_message(shelf, monkeypatch):
+def test_a_read_that_an_edit_overtakes_gives_the_edited_message(shelf):
     [stored] = chat(shelf.repo, photo(1))
-    read_bytes = media.read_bytes
+    engine, edits = plain_engine(shelf.url, isolation_level="AUTOCOMMIT"), [photo(2).parts]
 
-    def edit_first(*args, **kwargs):
-        monkeypatch.setattr(media, "read_bytes", read_bytes)
-        shelf.repo.update_message("chat", stored.message_id, parts=photo(2).parts)
-        return read_bytes(*args, **kwargs)
+    @event.listens_for(engine, "before_cursor_execute")
+    def edit_first(connection, cursor, statement, *_):
+        if "FROM chatledger_media " in statement and edits:
+            shelf.repo.update_message("chat", stored.message_id, parts=edits.pop())
 
-    monkeypatch.setattr(media, "read_bytes", edit_first)
-    assert shelf.repo.list_messages("chat")[0].parts == photo(2).parts
+    reader = Repository(engine, media=shelf.folder.as_uri() if shelf.folder else "database")
+    assert reader.for_owner(shelf.repo.owner).list_messages("chat")[0].parts == photo(2).parts
+
+
+def test_appends_and_forks_that_share_pictures_do_not_deadlock(url, limit):
+    limit(attempts=1)
+    with Repository(url, media="database") as root:
+        repo, photos = root.for_owner(uuid.uuid4().hex), [photo(n) for n in range(6)]
+        orders = {str(n): photos[:: (-1) ** n] for n in range(4)}
+        for key, order in orders.items():
+            chat(repo, *order, key=key)
+
+        def work(key):
+            for _ in range(2):
+                repo.fork_session(key)
+                repo.append(key, *orders[key])
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, orders))
+        assert models(repo.list_messages("1")) == orders["1"] * 3

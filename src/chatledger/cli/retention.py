@@ -1,10 +1,6 @@
-"""`purge` and `erase`: the commands that cannot be undone.
-
-`move-media`.
-"""
+"""The commands that delete for good, and those that look after media."""
 
 import re
-import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,12 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from chatledger import PurgeReport
-from chatledger.cli.invocation import AllOwners, Invocation, UsageError, invocation
-from chatledger.cli.output import complain, count, err, line, named, named_owner, progress_bar
+from chatledger import PurgeReport, Repository
+from chatledger.cli.invocation import AllOwners, Invocation, UsageError, Yes, confirm, invocation
+from chatledger.cli.output import complain, count, named, named_owner, progress_bar
 
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say how much would go.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count, and change nothing.")]
 
 _UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -32,6 +27,12 @@ def _age(text: str) -> timedelta:
 
 def _age_option(meaning: str) -> Any:
     return typer.Option(parser=_age, metavar="AGE", help=f"{meaning} for this long, such as 30d.")
+
+
+def _whose(run: Invocation, all_owners: bool) -> Repository:
+    """Told nothing, this is the whole repository, which refuses if it has other owners."""
+    chats = run.reaching(all_owners)
+    return run.database if run.owner is None else chats
 
 
 def purge(
@@ -49,7 +50,7 @@ def purge(
         raise UsageError("give either SESSION, or an age with --deleted-for or --idle-for")
     if session is not None and all_owners:
         raise UsageError("give SESSION or --all-owners, not both")
-    chats = run.reaching(all_owners)
+    chats = _whose(run, all_owners)
     started = time.time_ns()
 
     def by_age(*, dry_run: bool) -> PurgeReport:
@@ -77,40 +78,61 @@ def erase(context: typer.Context, dry_run: DryRun = False, yes: Yes = False) -> 
     if run.owner is None:
         raise UsageError("name the owner to erase with --owner; the default owner is --owner ''")
     action = f"Erasing {named_owner(run.owner)}"
-    _destroy(run, run.chats.erase_owner, action, dry_run, yes)
+    _destroy(run, run.chats.erase_owner, action, dry_run, yes, " and any state")
 
 
 def _destroy(
-    run: Invocation, delete: Callable[..., PurgeReport], action: str, dry_run: bool, yes: bool
+    run: Invocation,
+    delete: Callable[..., PurgeReport],
+    action: str,
+    dry_run: bool,
+    yes: bool,
+    uncounted: str = "",
 ) -> None:
     if dry_run or not yes:
         doomed = delete(dry_run=True)
-        if dry_run or not (doomed.sessions or doomed.messages):
+        if dry_run or not (doomed.sessions or doomed.messages or doomed.media or uncounted):
             return _conclude(run, doomed, action, dry_run)
-        question = f"{action} deletes {_amount(doomed)} for good. Go on? [y/N] "
-        err.print(line(question, "bold"), end="" if sys.stdin.isatty() else "\n", soft_wrap=True)
-        if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
-            raise typer.TyperException("nothing was deleted; answer y, or add --yes")
+        confirm(f"{action} deletes {_amount(doomed)}{uncounted} for good.", "nothing was deleted")
     return _conclude(run, delete(dry_run=False), action, dry_run)
 
 
 def _conclude(run: Invocation, report: PurgeReport, action: str, dry_run: bool) -> None:
-    fields = {name: value for name, value in report if value != []}
+    fields = {name: value for name, value in report if value or name in ("sessions", "messages")}
     run.report(fields, f"{action} {'would delete' if dry_run else 'deleted'} {_amount(report)}.")
     for session in report.referenced:
         held = f"{named(session)} of {named_owner(session.owner)}"
         complain(f"{held} stays: a row of another table refers to it", "warning")
-    if report.referenced and not dry_run:
+    if report.media_left:
+        left = count(report.media_left, "unused media file")
+        complain(f"{left} cannot be deleted; see `chatledger claim-media --help`", "warning")
+    if (report.referenced or report.media_left) and not dry_run:
         raise typer.Exit(1)
 
 
 def _amount(report: PurgeReport) -> str:
-    return f"{count(report.sessions, 'session')} and {count(report.messages, 'message')}"
+    rows = f"{count(report.sessions, 'session')} and {count(report.messages, 'message')}"
+    return f"{rows} ({count(report.media, 'media file')})" if report.media else rows
+
+
+def claim_media(context: typer.Context, dry_run: DryRun = False, yes: Yes = False) -> None:
+    """Confirm that no other database uses the media store, so this one may delete from it."""
+    run = invocation(context)
+    root = run.for_all_owners()
+    if not (dry_run or yes) and (others := root.claim_media(dry_run=True)):
+        confirm(
+            f"The store has {count(others, 'media file')} that another database may use."
+            " After this, a purge deletes those that this database does not use.",
+            "nothing was claimed",
+        )
+    claimed = root.claim_media(dry_run=dry_run)
+    verb = "Would claim" if dry_run else "Claimed"
+    run.report({"claimed": claimed}, f"{verb} {count(claimed, 'media file')}.")
 
 
 def move_media(context: typer.Context, all_owners: AllOwners = False) -> None:
     """Move large media out of the messages, to where CHATLEDGER_MEDIA says."""
     run = invocation(context)
     with progress_bar("Moving media"):
-        moved = run.reaching(all_owners).move_media(all_owners=all_owners)
+        moved = _whose(run, all_owners).move_media(all_owners=all_owners)
     run.report({"moved": moved}, f"Moved {count(moved, 'item')}.")

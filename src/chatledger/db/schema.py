@@ -1,6 +1,6 @@
-"""Column types that behave alike on every database, and the codecs behind them.
+"""The tables, and column types that behave alike on every database.
 
-The schema. `owner` leads every key, so it both isolates tenants and shards them.
+`owner` leads every key, so it both isolates tenants and shards them.
 """
 
 import re
@@ -523,6 +523,9 @@ media_uses = _table(
     *_required(String(64), "media_id"),
     Index(PREFIX + "media_uses_id", "owner", "media_id"),
 )
+
+# A database that has the mark `holder` may delete objects that bear `mark`. All under the owner "".
+media_claims = _table("media_claims", "holder mark", *_required(String(16), "holder", "mark"))
 
 # The ids of the keys that have encrypted this database, all under the owner "".
 keys = _table("keys", "key_id", *_required(String(16), "key_id"))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, TypeAdapter
 
 from chatledger.errors import InvalidInputError
+from chatledger.models.encoded import FILE_START
 from chatledger.models.messages import (
     NOTE,
     ChatMessage,
@@ -34,9 +35,7 @@ _URL_SAFE, _UNPADDED = 1, 2
 _RUN = re.compile(rf"(?<![\w+/-])[\w+/-]{{{SHORTEST},}}={{0,2}}", re.ASCII)
 # A tool's text may be long for any reason. It holds media only in a data URL, or where it starts as
 # a PNG, JPEG, GIF, RIFF or PDF file does.
-_FILE_RUN = re.compile(
-    r"(?:(?<=;base64,)|(?=iVBORw0KGg|[/_]9j[/_]|R0lGOD|UklGR|JVBERi))" + _RUN.pattern, re.ASCII
-)
+_FILE_RUN = re.compile(rf"(?:(?<=;base64,)|(?={FILE_START.pattern})){_RUN.pattern}", re.ASCII)
 _SEALED = re.compile("signature|encrypted", re.IGNORECASE)  # Keys of base64 that is no media.
 _ANYWHERE = dict.fromkeys(("data", "url", "extras"), _RUN)
 _IN_A_RESULT = _ANYWHERE | dict.fromkeys(("content", "text"), _FILE_RUN)

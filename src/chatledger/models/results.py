@@ -1,9 +1,4 @@
-"""A session, and a page of results.
-
-What a follower of a streaming reply receives.
-
-What search, usage and purge answer with.
-"""
+"""What calls answer with, besides messages: sessions, pages, deltas, hits, totals and reports."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -144,11 +139,14 @@ class UsageTotal(Value):
 
 
 class PurgeReport(Value):
-    """How many sessions and messages were deleted for good or, in a dry run, would be.
+    """How many sessions, messages and media files were deleted for good or, in a dry run, would be.
 
+    `media_left` counts unused files that had to stay in the object store.
     `referenced` are the sessions that were left whole because a host's foreign key holds them.
     """
 
     sessions: int = 0
     messages: int = 0
+    media: int = 0
+    media_left: int = 0
     referenced: list[Session] = Field(default_factory=list)

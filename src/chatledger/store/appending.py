@@ -135,7 +135,7 @@ def append_carefully(
 
 def _repeats(scope: Scope, draft: Message, twin: Message) -> bool:
     # Media is the same whether it is given by its id or whole.
-    hold_media(scope, draft, {})
+    hold_media(scope, draft)
     draft, twin = with_media(scope, [draft, twin], locked=True)
     return (
         draft.message_id in (0, twin.message_id)

@@ -1,30 +1,31 @@
-"""The bytes of media: what they are called, and their way to and from the table or object store.
-
-Media that is kept once for each owner, and the messages that use it.
+"""Media that is kept once for each owner: reading it, keeping it, and deleting what is unused.
 
 A row of `media` is the lock for its bytes. Whoever adds a use holds it until the commit, and
 whoever would delete the bytes takes it before looking for uses. So no reference outlives its bytes.
+These locks are taken in the order of their ids, after the session's.
 
-Serving media that is kept by reference, moving it there, and collecting what nothing uses.
+An object is deleted only after the commit that deleted its row, since a rollback would bring the
+references back, and only if it is this database's own (see `claims`).
 """
 
 import hashlib
 import uuid
 import warnings
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from functools import cache
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from sqlalchemy import exists, select
+from sqlalchemy import exists, func, select
 
 from chatledger.db.failures import RetryableError
 from chatledger.db.keys import OVERHEAD, required
-from chatledger.db.objects import ObjectName, Objects, is_spelled_out
+from chatledger.db.objects import ObjectName, Objects, folder_of, owner_of
 from chatledger.db.schema import media, media_chunks, media_uses, messages
-from chatledger.db.scope import Scope, in_session, owned
+from chatledger.db.scope import Detour, Scope, in_session, owned
 from chatledger.db.store import Store
 from chatledger.errors import (
     ChatLedgerWarning,
@@ -38,11 +39,45 @@ from chatledger.errors import (
 from chatledger.models import Message
 from chatledger.models.media import attach, detach, references, spell, with_sizes
 from chatledger.models.messages import MEDIA_ID, NOTE, Text, has_references
-from chatledger.store.methods import BaseRepository, reads
+from chatledger.store.claims import Claims, add_claims, mark_of, read_claims
+from chatledger.store.conditions import Condition, of_session
+from chatledger.store.methods import BaseRepository, operation, reads
 from chatledger.store.sessions import current_read
 
 CHUNK_BYTES = 1024 * 1024  # Escaped, it still fits any MariaDB or MySQL packet.
-_chunks = media_chunks.c
+_LOOKUP_SIZE = 1000
+_c, _u, _chunks = media.c, media_uses.c, media_chunks.c
+
+
+class MediaMethods(BaseRepository):
+    @reads
+    def get_media(self, media_id: Text) -> bytes:
+        """The bytes of a part that was read with `load_media=False`, if they are this owner's."""
+        scope = self._scope
+        for blob in _to_read(scope, [media_id] if MEDIA_ID.fullmatch(media_id) else []).values():
+            if (data := _read(scope, blob, locked=False)) is not None:
+                return data
+        raise _no_such_media()
+
+    @operation
+    def claim_media(self, *, dry_run: bool = False) -> int:
+        """Confirm that no other database uses the object store, so this one may delete from it.
+
+        A database deletes only the objects that it uploaded. This makes all that are now in the
+        store its own, as after a move to another host, and returns how many were not. It deletes
+        nothing, but the next `purge` deletes those that this database does not use.
+        """
+        store = self._store
+        store.refuse_if_owner_view()
+        if not (objects := store.database.settings.objects):
+            raise InvalidInputError("name the object store, with `media=` or CHATLEDGER_MEDIA")
+        claims, marks, count = store.read(read_claims), set(), 0
+        for name in objects.listed(None):
+            marks.add(mark_of(name.token))
+            count += not claims.cover(name.token)
+        if marks and not dry_run:
+            store.write(add_claims, claims, marks)
+        return count
 
 
 class Blob(NamedTuple):
@@ -58,76 +93,29 @@ class Blob(NamedTuple):
     def stored_size(self) -> int:
         return self.size + OVERHEAD * bool(self.key_id)
 
+    @property
+    def purpose(self) -> str:
+        """Sealed with this, one object cannot be passed off as another."""
+        return f"media {self.media_id}"
 
-def media_id_of(scope: Scope, data: bytes) -> str:
-    """The same bytes have another id under each owner."""
-    if keyring := scope.settings.keyring:
-        return keyring.digest(scope.owner, "media", data).hex()
-    digest = hashlib.sha256(scope.owner.encode() + b"\0")
-    digest.update(data)
-    return digest.hexdigest()
-
-
-def write_bytes(scope: Scope, blob: Blob, data: bytes) -> None:
-    if blob.key_id:
-        data = required(scope.settings.keyring).seal(scope.owner, _purpose(blob), data, blob.key_id)
-    if not blob.in_table:
-        _objects(scope).put(_name(scope, blob), data)
-        return
-    for seq, start in enumerate(range(0, len(data), CHUNK_BYTES)):
-        chunk = data[start : start + CHUNK_BYTES]
-        values = {"owner": scope.owner, "media_id": blob.media_id, "seq": seq, "data": chunk}
-        scope.connection.execute(media_chunks.insert(), values, execution_options=scope.options)
+    def name(self, owner: str) -> ObjectName:
+        return ObjectName(folder_of(owner), self.media_id, self.token)
 
 
-def read_bytes(scope: Scope, blob: Blob, *, locked: bool) -> bytes | None:
-    """None if they are not there, or not whole."""
-    if blob.in_table:
-        query = select(_chunks.data).where(owned(media_chunks), _chunks.media_id == blob.media_id)
-        data = b"".join(scope.scalars(current_read(scope, query.order_by(_chunks.seq), locked)))
-    else:
-        data = _objects(scope).get(_name(scope, blob)) or b""
-    if len(data) != blob.stored_size:
-        return None
-    return (
-        required(scope.settings.keyring).open(scope.owner, _purpose(blob), data)
-        if blob.key_id
-        else data
-    )
+_BLOBS = select(*_c[Blob._fields]).where(owned(media)).order_by(_c.media_id)
 
 
-def _purpose(blob: Blob) -> str:
-    """With the id in it, whoever can write to the store cannot pass one object off as another."""
-    return f"media {blob.media_id}"
+def _find(scope: Scope, ids: Collection[str], *, locked: bool = False) -> dict[str, Blob]:
+    wanted, found = sorted(ids), {}
+    for start in range(0, len(wanted), _LOOKUP_SIZE):
+        query = _BLOBS.where(_c.media_id.in_(wanted[start : start + _LOOKUP_SIZE]))
+        for row in scope.execute(current_read(scope, query, locked)):
+            found[row.media_id] = Blob(*row)
+    return found
 
 
-def is_lost(scope: Scope, blob: Blob) -> bool:
-    """Whether the object was deleted behind our back, or cut short, as by a power cut."""
-    return not blob.in_table and _objects(scope).size(_name(scope, blob)) != blob.stored_size
-
-
-def delete_bytes(scope: Scope, blob: Blob) -> None:
-    """An object outlives the transaction, since a rollback would bring its references back.
-
-    It is left for `purge` if the transaction is the host's, or this repository has no store.
-    """
-    if blob.in_table:
-        scope.execute(
-            media_chunks.delete().where(owned(media_chunks), _chunks.media_id == blob.media_id)
-        )
-    elif objects := scope.settings.objects:
-        scope.after_commit.append(lambda: _delete_object(objects, _name(scope, blob)))
-
-
-def _delete_object(objects: Objects, name: ObjectName) -> None:
-    try:
-        objects.delete(name)
-    except StorageError as error:
-        warnings.warn(f"unused media is left for `purge`: {error}", ChatLedgerWarning, stacklevel=1)
-
-
-def _name(scope: Scope, blob: Blob) -> ObjectName:
-    return ObjectName(scope.owner, blob.media_id, blob.token)
+def _no_such_media() -> NotFoundError:
+    return NotFoundError("this owner has no media with that media_id")
 
 
 def _objects(scope: Scope) -> Objects:
@@ -139,9 +127,7 @@ def _objects(scope: Scope) -> Objects:
     return scope.settings.objects
 
 
-_c, _u = media.c, media_uses.c
-_BLOBS = select(*_c[Blob._fields]).where(owned(media)).order_by(_c.media_id)
-_LOOKUP_SIZE = 1000
+# Reading
 
 
 def with_media(scope: Scope, found: Iterable[Message], *, locked: bool = False) -> list[Message]:
@@ -154,7 +140,7 @@ def with_media(scope: Scope, found: Iterable[Message], *, locked: bool = False) 
     ]
     if not hollow:
         return found
-    blobs = _find(scope, {r.media_id for i in hollow for r in references(found[i])}, locked=locked)
+    blobs = _to_read(scope, {r.media_id for i in hollow for r in references(found[i])}, locked)
 
     @cache
     def spelled(media_id: str, spelling: int) -> str:
@@ -184,45 +170,194 @@ def with_media_if_readable(scope: Scope, message: Message) -> Message:
         return message
 
 
-def read_media(scope: Scope, media_id: str) -> bytes:
-    for blob in _find(scope, [media_id]).values():
-        if (data := _read(scope, blob, locked=False)) is not None:
-            return data
-    raise _no_such_media()
+def _to_read(scope: Scope, ids: Collection[str], locked: bool = False) -> dict[str, Blob]:
+    """These rows. An operation's first downloads are made by a detour, and any others in place."""
+    blobs, objects = _find(scope, ids, locked=locked), scope.settings.objects
+    if objects and scope.fetched == {} and (far := [b for b in blobs.values() if not b.in_table]):
+        raise Detour(partial(_download, objects, scope.owner, far))
+    return blobs
+
+
+def _download(objects: Objects, owner: str, blobs: Sequence[Blob]) -> dict[Blob, object]:
+    """A failure is kept for the operation, which may go on without the bytes."""
+    try:
+        return {blob: objects.get(blob.name(owner), blob.stored_size) for blob in blobs}
+    except StorageError as error:
+        return dict.fromkeys(blobs, error)
 
 
 def _read(scope: Scope, blob: Blob, locked: bool) -> bytes | None:
     """None if the media has been deleted since `blob` was read."""
-    while (data := read_bytes(scope, blob, locked=locked)) is None:
+    while (data := _read_bytes(scope, blob, locked)) is None:
         latest = _find(scope, [blob.media_id], locked=locked).get(blob.media_id)
         if latest is None:
             return None
         if latest == blob:
-            place = "database" if blob.in_table else "object store"
+            place = "database" if blob.in_table else "object store that `media=` names"
             raise StorageError(f"media {blob.media_id} is missing from the {place}, or cut short")
         blob = latest
     return data
 
 
-def _find(scope: Scope, ids: Collection[str], *, locked: bool = False) -> dict[str, Blob]:
-    wanted, found = sorted(ids), {}
-    for start in range(0, len(wanted), _LOOKUP_SIZE):
-        query = _BLOBS.where(_c.media_id.in_(wanted[start : start + _LOOKUP_SIZE]))
-        for row in scope.execute(current_read(scope, query, locked)):
-            found[row.media_id] = Blob(*row)
-    return found
+def _read_bytes(scope: Scope, blob: Blob, locked: bool) -> bytes | None:
+    """None if they are not there, or not whole."""
+    if blob.in_table:
+        query = select(_chunks.data).where(owned(media_chunks), _chunks.media_id == blob.media_id)
+        data = b"".join(scope.scalars(current_read(scope, query.order_by(_chunks.seq), locked)))
+    elif not scope.fetched or blob not in scope.fetched:
+        data = _objects(scope).get(blob.name(scope.owner), blob.stored_size) or b""
+    elif isinstance(data := scope.fetched[blob] or b"", StorageError):
+        raise type(data)(*data.args)
+    if len(data) != blob.stored_size:
+        return None
+    if not blob.key_id:
+        return data
+    return required(scope.settings.keyring).open(scope.owner, blob.purpose, data)
 
 
-def _no_such_media() -> NotFoundError:
-    return NotFoundError("this owner has no media with that media_id")
+# Keeping
+
+
+def store_media(
+    scope: Scope, stored: Sequence[Message], *, move: bool, also: Collection[str] = ()
+) -> list[Message]:
+    """Record the media that numbered messages use, and return them as their rows hold them.
+
+    With `move`, their large media is taken out first. The media in `also` is locked along with it.
+    """
+    given: dict[str, bytes] = {}
+
+    def keep(data: bytes) -> str:
+        given[media_id := _media_id(scope, data)] = data
+        return media_id
+
+    rows = [detach(message, keep) for message in stored] if move else list(stored)
+    used = {n: {r.media_id for r in references(m)} for n, m in enumerate(rows) if has_references(m)}
+    claims = read_claims(scope) if given and scope.settings.objects else None
+    sizes = {}
+    for media_id in sorted(set(also).union(*used.values())):
+        if media_id in given:
+            _keep(scope, claims, media_id, given[media_id])
+            sizes[media_id] = len(given[media_id])
+        elif blob := _lock(scope, media_id):
+            sizes[media_id] = blob.size
+    uses = []
+    for index, media_ids in used.items():
+        if has_references(message := stored[index]):
+            _check_references(scope, message, sizes)
+            vars(message).update(vars(with_sizes(message, sizes)))
+            rows[index] = with_sizes(rows[index], sizes)
+        user = {name: vars(message)[name] for name in ("owner", "session_id", "message_id")}
+        uses += [{**user, "media_id": media_id} for media_id in media_ids]
+    if uses:
+        statement = scope.dialect.upsert(media_uses)
+        scope.connection.execute(statement, uses, execution_options=scope.options)
+    return rows
+
+
+def replace_media(scope: Scope, message: Message) -> Message:
+    """`store_media` for a message that has changed. It lets go of what that no longer uses."""
+    before = _used_by(scope, message.session_id, _u.message_id == message.message_id)
+    [hollow] = store_media(scope, [message], move=True, also=before)
+    kept = {found.media_id for found in references(hollow)}
+    delete_later(scope, release_media(scope, message.session_id, [message.message_id], kept))
+    return hollow
+
+
+def hold_media(scope: Scope, message: Message) -> None:
+    """Lock the media that a message names, and refuse one that could not be read back."""
+    blobs = _lock_all(scope, {found.media_id for found in references(message)})
+    _check_references(scope, message, {blob.media_id: blob.size for blob in blobs})
+
+
+def lock_media(scope: Scope, session_id: int) -> None:
+    """Lock all of a locked session's media, ahead of work that meets it in another order."""
+    if _with_media(scope, session_id):
+        _lock_all(scope, _used_by(scope, session_id))
+
+
+def move_out_of_table(scope: Scope) -> bool:
+    """Move one medium from the table to the object store. False if there is none."""
+    for media_id in scope.scalars(select(_c.media_id).where(owned(media), _c.in_table).limit(1)):
+        old = _lock(scope, media_id)
+        if old and old.in_table and (data := _read(scope, old, locked=True)):
+            _upload_again(scope, old, read_claims(scope), data)
+            _delete_chunks(scope, old)
+        return True
+    return False
+
+
+def _media_id(scope: Scope, data: bytes) -> str:
+    """The same bytes have another id under each owner."""
+    if keyring := scope.settings.keyring:
+        return keyring.digest(scope.owner, "media", data).hex()
+    digest = hashlib.sha256(scope.owner.encode() + b"\0")
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _keep(scope: Scope, claims: Claims | None, media_id: str, data: bytes) -> None:
+    """Lock the media, and write its bytes unless they are there. With `claims`, to the store."""
+    keyring, token = scope.settings.keyring, claims.new_token() if claims else uuid.uuid4().hex
+    new = Blob(media_id, len(data), token, not claims, keyring.ids[0] if keyring else "")
+    if (held := _lock_or_add(scope, new)) == new:
+        _write_bytes(scope, new, data)
+    elif not held.in_table:
+        # It may have been deleted behind our back. Another database's may yet be.
+        objects = _objects(scope)
+        if claims and not claims.cover(held.token):
+            _upload_again(scope, held, claims, data)
+        elif claims and objects.size(held.name(scope.owner)) != held.stored_size:
+            _upload_again(scope, held, claims, data)
+            delete_later(scope, [held])
+
+
+def _upload_again(scope: Scope, old: Blob, claims: Claims, data: bytes) -> None:
+    new = old._replace(token=claims.new_token(), in_table=False)
+    scope.execute(media.update().where(_is(old.media_id)).values(token=new.token, in_table=False))
+    _write_bytes(scope, new, data)
+
+
+def _write_bytes(scope: Scope, blob: Blob, data: bytes) -> None:
+    if blob.key_id:
+        data = required(scope.settings.keyring).seal(scope.owner, blob.purpose, data, blob.key_id)
+    if not blob.in_table:
+        if scope.fetched is not None:
+            scope.fetched["uploaded"] = True  # No detour now: its rollback would strand the object.
+        _objects(scope).put(blob.name(scope.owner), data)
+        return
+    for seq, start in enumerate(range(0, len(data), CHUNK_BYTES)):
+        chunk = data[start : start + CHUNK_BYTES]
+        values = {"owner": scope.owner, "media_id": blob.media_id, "seq": seq, "data": chunk}
+        scope.connection.execute(media_chunks.insert(), values, execution_options=scope.options)
+
+
+def _check_references(scope: Scope, message: Message, sizes: dict[str, int]) -> None:
+    named = [found.media_id for found in references(message)]
+    if not sizes.keys() >= set(named):
+        raise _no_such_media()
+    attach(message, lambda *_: "")
+    if any(found.size != sizes[found.media_id] for found in references(with_sizes(message, sizes))):
+        raise InvalidInputError(f"{NOTE}: a size is wrong; leave this entry as it was read")
+    if sum(sizes[media_id] for media_id in named) > (most := scope.settings.max_append_bytes):
+        raise LimitError(
+            f"a message names more than {most} bytes of media; raise `max_append_bytes` to allow it"
+        )
+
+
+def _is(media_id: str) -> Condition:
+    return owned(media) & (_c.media_id == media_id)
 
 
 def _lock(scope: Scope, media_id: str) -> Blob | None:
     # A real write, so that a transaction with an older snapshot fails rather than miss a use.
-    this = owned(media), _c.media_id == media_id
-    if scope.execute(media.update().where(*this).values(size=_c.size)).rowcount:
+    if scope.execute(media.update().where(_is(media_id)).values(size=_c.size)).rowcount:
         return _find(scope, [media_id], locked=True)[media_id]
     return None
+
+
+def _lock_all(scope: Scope, ids: Iterable[str]) -> list[Blob]:
+    return [blob for media_id in sorted(ids) if (blob := _lock(scope, media_id))]
 
 
 def _lock_or_add(scope: Scope, blob: Blob) -> Blob:
@@ -234,148 +369,221 @@ def _lock_or_add(scope: Scope, blob: Blob) -> Blob:
     return _find(scope, [blob.media_id], locked=True)[blob.media_id]
 
 
-def _new_blob(scope: Scope, media_id: str, size: int) -> Blob:
-    keyring, in_table = scope.settings.keyring, scope.settings.objects is None
-    return Blob(media_id, size, uuid.uuid4().hex, in_table, keyring.ids[0] if keyring else "")
+def _used_by(scope: Scope, session_id: int, *which: Condition) -> set[str]:
+    query = select(_u.media_id).where(in_session(media_uses, session_id), *which)
+    return set(scope.scalars(current_read(scope, query)))
 
 
-def store_media(scope: Scope, stored: Sequence[Message], *, move: bool) -> list[Message]:
-    """Record the media that numbered messages use, and return them as their rows hold them.
-
-    With `move`, their large media is taken out first.
-    """
-    held: dict[str, int] = {}
-
-    def keep(data: bytes) -> str:
-        new = _new_blob(scope, media_id_of(scope, data), len(data))
-        if new.media_id not in held:
-            blob = _lock_or_add(scope, new)
-            if blob == new or is_lost(scope, blob):
-                write_bytes(scope, blob, data)
-        held[new.media_id] = new.size
-        return new.media_id
-
-    rows, uses = [], []
-    for message in stored:
-        if has_references(message):
-            hold_media(scope, message, held)
-            vars(message).update(vars(with_sizes(message, held)))
-        rows.append(detach(message, keep) if move else message)
-        if has_references(rows[-1]):
-            user = {name: vars(message)[name] for name in ("owner", "session_id", "message_id")}
-            uses += [{**user, "media_id": i} for i in {r.media_id for r in references(rows[-1])}]
-    if uses:
-        statement = scope.dialect.upsert(media_uses)
-        scope.connection.execute(statement, uses, execution_options=scope.options)
-    return rows
+def _with_media(scope: Scope, session_id: int, *which: Condition) -> set[int]:
+    """Which messages have media. Asking their rows spares a host without media its tables."""
+    holds = of_session(session_id), messages.c.media_bytes > 0
+    return set(scope.scalars(select(messages.c.message_id).where(*holds, *which)))
 
 
-def hold_media(scope: Scope, message: Message, held: dict[str, int]) -> None:
-    """Lock the media that a message names, and refuse one that could not be read back."""
-    named = [found.media_id for found in references(message)]
-    for media_id in sorted(set(named) - held.keys()):
-        if not (blob := _lock(scope, media_id)):
-            raise _no_such_media()
-        held[media_id] = blob.size
-    attach(message, lambda *_: "")
-    if any(found.size != held[found.media_id] for found in references(with_sizes(message, held))):
-        raise InvalidInputError(f"{NOTE}: a size is wrong; leave this entry as it was read")
-    if sum(held[media_id] for media_id in named) > (most := scope.settings.max_append_bytes):
-        raise LimitError(
-            f"a message names more than {most} bytes of media; raise `max_append_bytes` to allow it"
-        )
+# Deleting
+
+_NOT_OURS = (
+    "they are not known to be this database's own. If no other database uses the store, confirm"
+    " that with `claim_media()` or `chatledger claim-media`, and then purge"
+)
+_NOT_NAMED = "no object store is named. Purge with `media=` or CHATLEDGER_MEDIA"
+_NOT_COMMITTED = "the transaction may yet be rolled back. Purge after its commit"
 
 
 def release_media(
     scope: Scope, session_id: int, message_ids: Sequence[int], kept: Collection[str] = ()
-) -> None:
-    """End these messages' uses of all but the `kept` media, and delete what nothing else uses."""
-    ended = in_session(media_uses, session_id), _u.message_id.in_(message_ids)
-    used = set(scope.scalars(current_read(scope, select(_u.media_id).where(*ended))))
+) -> list[Blob]:
+    """End these messages' uses of all but the `kept` media, and delete what nothing else uses.
+
+    Returns that, whose objects are still to be deleted.
+    """
+    named = _u.message_id.in_(message_ids)
     # The locks come first: on MariaDB, looking for uses waits for those that a rival has ended.
-    blobs = [_lock(scope, media_id) for media_id in sorted(used.difference(kept))]
-    scope.execute(media_uses.delete().where(*ended, _u.media_id.not_in(kept)))
-    for blob in filter(None, blobs):
+    blobs, unused = _lock_all(scope, _used_by(scope, session_id, named).difference(kept)), []
+    ended = in_session(media_uses, session_id), named, _u.media_id.not_in(kept)
+    scope.execute(media_uses.delete().where(*ended))
+    for blob in blobs:
         uses = select(_u.message_id).where(owned(media_uses), _u.media_id == blob.media_id)
         if not scope.execute(current_read(scope, uses.limit(1))).first():
-            _delete_row(scope, blob)
-            delete_bytes(scope, blob)
+            scope.execute(media.delete().where(_is(blob.media_id)))
+            _delete_chunks(scope, blob)
+            unused.append(blob)
+    return unused
 
 
-def _delete_row(scope: Scope, blob: Blob) -> None:
-    scope.execute(media.delete().where(owned(media), _c.media_id == blob.media_id))
+def _delete_chunks(scope: Scope, blob: Blob) -> None:
+    if blob.in_table:
+        these = owned(media_chunks), _chunks.media_id == blob.media_id
+        scope.execute(media_chunks.delete().where(*these))
 
 
-def release_strays(scope: Scope) -> bool:
-    """Release some of the media of messages that were deleted by other SQL. False if none is."""
-    its_message = in_session(messages, _u.session_id), messages.c.message_id == _u.message_id
-    gone = ~exists().where(*its_message, messages.c.owner == _u.owner)
-    query = select(_u.session_id, _u.message_id).where(owned(media_uses), gone).distinct()
-    strays = scope.execute(query.limit(100)).all()
-    for session_id, message_id in strays:
-        release_media(scope, session_id, [message_id])
-    return bool(strays)
+def delete_later(scope: Scope, unused: Sequence[Blob]) -> None:
+    """Delete objects after the commit. If that is the host's, they are left for a purge."""
+    if all(blob.in_table for blob in unused):
+        return
+    objects = scope.settings.objects
+    deleter = Deleter(objects, read_claims(scope) if objects else None)
+    scope.after_commit += [partial(deleter.delete, scope.owner, unused), deleter.warn]
 
 
-def unknown_objects(scope: Scope, names: Sequence[ObjectName]) -> list[ObjectName]:
-    """Those that no committed row names."""
-    tokens = {blob.token for blob in _find(scope, {name.media_id for name in names}).values()}
-    return [name for name in names if name.token not in tokens]
+@dataclass
+class Deleter:
+    """Deletes objects that no row names, and keeps count. All deletes of objects pass here."""
+
+    objects: Objects | None
+    claims: Claims | None
+    dry_run: bool = False
+    obstacle: str = ""  # Why no object can be deleted.
+    deleted: int = 0
+    left: dict[ObjectName, str] = field(default_factory=dict)  # Each with its reason.
+
+    def delete(self, owner: str, unused: Iterable[Blob]) -> None:
+        for blob in unused:
+            if blob.in_table:
+                self.deleted += 1
+            else:
+                self.delete_object(blob.name(owner))
+
+    def delete_object(self, name: ObjectName) -> None:
+        if not (self.objects and self.claims):
+            self.left[name] = _NOT_NAMED
+        elif not self.claims.cover(name.token):
+            self.left[name] = _NOT_OURS
+        elif self.obstacle:
+            self.left[name] = self.obstacle
+        else:
+            try:
+                if not self.dry_run:
+                    self.objects.delete(name)
+                self.deleted += 1
+            except StorageError as error:
+                self.left[name] = self.obstacle = f"{error}. Purge again"
+
+    def complaint(self) -> str:
+        reasons = "; ".join(dict.fromkeys(self.left.values()))
+        return reasons and f"unused media files stay in the object store: {reasons}"
+
+    def warn(self) -> None:
+        if self.left and not self.dry_run:
+            warnings.warn(self.complaint(), ChatLedgerWarning, stacklevel=1)
 
 
-def is_abandoned(scope: Scope, name: ObjectName) -> bool:
+_IS_STRAY = ~exists().where(
+    in_session(messages, _u.session_id),
+    messages.c.message_id == _u.message_id,
+    messages.c.owner == _u.owner,
+)
+
+
+@dataclass
+class Collector:
+    """The media of one purge, erasure or key rotation: what it frees, and what it finds unused."""
+
+    store: Store
+    dry_run: bool = False
+    _ended: Counter[str] = field(default_factory=Counter)  # A dry run's uses of one owner's media.
+
+    @cached_property
+    def deleter(self) -> Deleter:
+        objects = self.store.database.settings.objects
+        claims = self.store.read(read_claims) if objects else None
+        return Deleter(objects, claims, self.dry_run, _NOT_COMMITTED if self.store.joined else "")
+
+    def rehearse(self, owner: Store, session_id: int, *which: Condition) -> None:
+        """In a dry run, note the uses that would end with these messages."""
+        if ids := owner.read(_with_media, session_id, *which):
+            query = select(_u.message_id, _u.media_id).where(in_session(media_uses, session_id))
+            uses = owner.read(lambda scope: scope.execute(query).all())
+            self._ended.update(media_id for message_id, media_id in uses if message_id in ids)
+
+    def owners(self, all_owners: bool) -> Iterator[Store]:
+        """Each owner, whose unused media is collected once the caller is done with them."""
+        for owner in self.store.each_owner(all_owners):
+            yield owner
+            if owner.database.settings.moves_media:
+                self._release_strays(owner)
+            self.count_rehearsed(owner)
+            if not all_owners or owner_of(folder_of(owner.owner)) is None:
+                self._sweep(owner.owner)
+        if all_owners:  # Owners that have no session left are among these.
+            self._sweep(None)
+
+    def count_rehearsed(self, owner: Store) -> None:
+        if self._ended:
+            self.deleter.delete(owner.owner, owner.read(_used_only_by, self._ended))
+            self._ended.clear()
+
+    def _release_strays(self, owner: Store) -> None:
+        """End the uses of messages that other SQL has deleted."""
+        strays = select(*_u["session_id", "message_id", "media_id"]).where(owned(media_uses))
+        found = owner.read(lambda scope: scope.execute(strays.where(_IS_STRAY)).all())
+        for session_id, message_id, media_id in found:
+            if self.dry_run:
+                self._ended[media_id] += 1
+            else:
+                self.deleter.delete(
+                    owner.owner, owner.write(_release_stray, session_id, message_id)
+                )
+
+    def _sweep(self, owner: str | None) -> None:
+        """Delete the objects that a kill or a rollback left, of one owner or of all."""
+        objects, claims = self.deleter.objects, self.deleter.claims
+        if not (objects and claims) or self.store.joined:
+            return
+        marks = set(claims.claimed)
+        names = objects.listed(None if owner is None else folder_of(owner))
+        for folder, listed in groupby(names, attrgetter("folder")):
+            if (whose := owner_of(folder) if owner is None else owner) is None:
+                continue
+            while batch := list(islice(listed, _LOOKUP_SIZE)):
+                self._delete_unknown(replace(self.store, owner=whose), claims, batch)
+                marks.update(mark_of(name.token) for name in batch if claims.cover(name.token))
+        # What was uploaded or claimed by another address is known only while this server runs.
+        if (marks := marks - {claims.address}) and not self.dry_run:
+            self.store.write(add_claims, claims, marks)
+
+    def _delete_unknown(self, owner: Store, claims: Claims, names: Sequence[ObjectName]) -> None:
+        known = {b.token for b in owner.read(_find, {name.media_id for name in names}).values()}
+        for name in names:
+            if name.token not in known and (
+                self.dry_run or not claims.cover(name.token) or owner.write(_is_abandoned, name)
+            ):
+                self.deleter.delete_object(name)
+
+
+def _release_stray(scope: Scope, session_id: int, message_id: int) -> list[Blob]:
+    """Unless the message is back by now, as from a backup."""
+    scope.dialect.join(scope.connection)
+    _lock_all(scope, _used_by(scope, session_id, _u.message_id == message_id))
+    is_back = _with_media(scope, session_id, messages.c.message_id == message_id)
+    return [] if is_back else release_media(scope, session_id, [message_id])
+
+
+def _used_only_by(scope: Scope, uses: Counter[str]) -> list[Blob]:
+    """The media that has no more than so many uses."""
+    counted = select(func.count()).where(owned(media_uses))
+    return [
+        blob
+        for media_id, blob in _find(scope, uses).items()
+        if scope.scalars(counted.where(_u.media_id == media_id))[0] <= uses[media_id]
+    ]
+
+
+def _is_abandoned(scope: Scope, name: ObjectName) -> bool:
     """Whether no row will ever name this object.
 
     An upload follows the write of its row, so taking that row's lock waits for the uploader's
     commit or rollback. No clock is trusted.
     """
-    probe = _new_blob(scope, name.media_id, 0)
+    probe = Blob(name.media_id, 0, uuid.uuid4().hex, False, "")
     if (held := _lock_or_add(scope, probe)) == probe:
-        _delete_row(scope, probe)
+        scope.execute(media.delete().where(_is(name.media_id)))
     return held.token != name.token
-
-
-def move_out_of_table(scope: Scope) -> bool:
-    """Move one medium from the table to the object store. False if there is none."""
-    for media_id in scope.scalars(select(_c.media_id).where(owned(media), _c.in_table).limit(1)):
-        old = _lock(scope, media_id)
-        if old and old.in_table and (data := _read(scope, old, locked=True)):
-            new = _new_blob(scope, media_id, old.size)._replace(key_id=old.key_id)
-            this = owned(media), _c.media_id == media_id
-            scope.execute(media.update().where(*this).values(token=new.token, in_table=False))
-            write_bytes(scope, new, data)
-            delete_bytes(scope, old)
-        return True
-    return False
-
-
-class MediaMethods(BaseRepository):
-    @reads
-    def get_media(self, media_id: Text) -> bytes:
-        """The bytes of a part that was read with `load_media=False`, if they are this owner's."""
-        return read_media(self._scope, media_id if MEDIA_ID.fullmatch(media_id) else "")
 
 
 def collect_media(store: Store, all_owners: bool = False) -> None:
     """Delete what a kill, a rollback or another program left. Without `media=`, does nothing."""
-    settings = store.database.settings
-    if not settings.moves_media:
-        return
-    # In a host's transaction, a rollback could yet bring a reference back.
-    objects = None if store.joined else settings.objects
-    for owner in store.each_owner(all_owners):
-        while owner.write(release_strays):
-            pass
-        if objects and not (all_owners and is_spelled_out(owner.owner)):
-            _collect_objects(store, objects, owner.owner)
-    if objects and all_owners:  # Owners that have no session left are among these.
-        _collect_objects(store, objects, None)
-
-
-def _collect_objects(store: Store, objects: Objects, whose: str | None) -> None:
-    for name, listed in groupby(objects.listed(whose), attrgetter("owner")):
-        owner = replace(store, owner=name)
-        while batch := list(islice(listed, 1000)):
-            for unknown in owner.read(unknown_objects, batch):
-                if owner.write(is_abandoned, unknown):
-                    objects.delete(unknown)
+    collector = Collector(store)
+    for _ in collector.owners(all_owners):
+        pass
+    collector.deleter.warn()

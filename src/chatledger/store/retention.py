@@ -5,19 +5,16 @@ on nobody can see it, and if the purge is killed, the next one finishes the job.
 
 A host's foreign key may refuse any of a session's rows. So where there is such a key, each session
 goes in one transaction, and a refusal leaves it whole.
-
-Deleting the message rows of a locked session for good, at a cost that follows their number.
-
-The foreign keys with which a host's tables refer to ours.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 from sqlalchemy import (
@@ -27,7 +24,6 @@ from sqlalchemy import (
     and_,
     bindparam,
     column,
-    exists,
     inspect,
     or_,
     select,
@@ -45,10 +41,11 @@ from chatledger.db.schema import (
     messages,
     search_terms,
     sessions,
+    state,
 )
-from chatledger.db.scope import OWNER, Dialect, Scope, in_session, now_ms, owned
+from chatledger.db.scope import OWNER, Dialect, Scope, in_session, now_ms
 from chatledger.db.store import Store
-from chatledger.errors import InvalidInputError
+from chatledger.errors import ChatLedgerWarning, InvalidInputError, StorageError
 from chatledger.models import PurgeReport
 from chatledger.store.conditions import (
     NEWEST_FIRST,
@@ -58,7 +55,7 @@ from chatledger.store.conditions import (
     of_session,
     session_has,
 )
-from chatledger.store.media import collect_media, release_media
+from chatledger.store.media import Blob, Collector, delete_later, lock_media, release_media
 from chatledger.store.methods import BaseRepository, PageSize, SessionRef, operation
 from chatledger.store.rows import count, remove_batches
 from chatledger.store.sessions import (
@@ -68,13 +65,18 @@ from chatledger.store.sessions import (
     find_session,
     opened,
     put_columns,
+    require_whose,
     session_ids,
     to_session,
 )
-from chatledger.store.streams import stray_batches
+from chatledger.store.state import OF_OWNER
 
+R = TypeVar("R")
 Age = Annotated[timedelta, Field(strict=True, ge=timedelta(0))]
 BATCH_SIZE = 1000
+LOG_WAIT_MS = 1000
+_IDS_AT_ONCE = 1000
+_c = messages.c
 
 
 class RetentionMethods(BaseRepository):
@@ -88,7 +90,8 @@ class RetentionMethods(BaseRepository):
         job = _Purge(store, dry_run, None)
         session_id = store.read(find_session, session, include_deleted=True).session_id
         job.take(store, session_id, sessions.c.deleted_at >= 0)
-        return job.report
+        job.media.count_rehearsed(store)
+        return job.finish()
 
     @operation
     def purge(
@@ -105,11 +108,12 @@ class RetentionMethods(BaseRepository):
         The first covers sessions and single messages, the second whole sessions. A session that is
         written meanwhile is spared. One that a host's foreign key holds stays whole, and is in the
         report's `referenced`. No transaction deletes more than `batch_size` messages, unless the
-        host has such keys.
+        host has such keys. Where there are other owners, the repository itself needs `all_owners`.
         """
         store = self._store
         if deleted_for is None and idle_for is None:
             raise InvalidInputError("give `deleted_for`, `idle_for` or both")
+        require_whose(store, all_owners)
         expired = [sessions.c.deleted_at == PURGING]
         if deleted_for is not None:
             expired.append(sessions.c.deleted_at.between(1, _ago(deleted_for)))
@@ -117,7 +121,7 @@ class RetentionMethods(BaseRepository):
             since = _ago(idle_for)
             expired.append(and_(sessions.c.updated_at <= since, sessions.c.written_at <= since))
         doomed, job = or_(*expired), _Purge(store, dry_run, batch_size)
-        for owner in store.each_owner(all_owners):
+        for owner in job.media.owners(all_owners):
             for session_id in session_ids(owner, doomed):
                 job.take(owner, session_id, doomed)
             if deleted_for is not None:
@@ -126,28 +130,33 @@ class RetentionMethods(BaseRepository):
                 for session_id in session_ids(owner, candidates):
                     if owner.read(count, session_id, trash):
                         job.take(owner, session_id, ~doomed, trash)
-            job.take_strays(owner)
-        if not dry_run:
-            collect_media(store, all_owners)
-        return job.report
+        return job.finish()
 
     @operation
     def erase_owner(self, *, dry_run: bool = False) -> PurgeReport:
         """Delete everything of this owner for good, from every table and the search index.
 
         A session that a host's foreign key holds stays whole, and is in the report's `referenced`.
+        If media has to stay in the object store, all else is erased and `StorageError` says why.
+        Where there are other owners, call it on `for_owner`.
         """
         store = self._store
+        require_whose(store, all_owners=False)
         job = _Purge(store, dry_run, BATCH_SIZE)
-        for session_id in session_ids(store, true()):
-            job.take(store, session_id, true())
-        job.take_strays(store)
+        for owner in job.media.owners(all_owners=False):
+            for session_id in session_ids(owner, true()):
+                job.take(owner, session_id, true())
         if not dry_run:
-            store.write(_drop_sessionless)
-            collect_media(store)
-        if not dry_run and store.read(Scope.has_table, search_terms.name):
-            store.write(store.database.dialect.forget_deleted_terms)
-        return job.report
+            own_state = state.delete().where(in_session(state, OF_OWNER))
+            write_for_good(store, lambda scope: scope.execute(own_state).close())
+        if not dry_run and job.report.referenced:
+            _warn(
+                "the erasure is not complete: rows of other tables hold the report's `referenced`"
+            )
+        # In a host's transaction, an error would undo the erasure.
+        if not (dry_run or store.joined) and (complaint := job.media.deleter.complaint()):
+            raise StorageError(f"the erasure is not complete, since {complaint}")
+        return job.finish()
 
 
 class _Rehearsed(Exception):
@@ -165,6 +174,18 @@ class _Purge:
     def may_be_refused(self) -> bool:
         return self.store.read(host_refers)
 
+    @cached_property
+    def media(self) -> Collector:
+        return Collector(self.store, self.dry_run)
+
+    def finish(self) -> PurgeReport:
+        deleter = self.media.deleter
+        self.report.media, self.report.media_left = deleter.deleted, len(deleter.left)
+        if not self.dry_run and (self.report.sessions or self.report.messages):
+            empty_log(self.store)
+        deleter.warn()
+        return self.report
+
     def take(self, owner: Store, session_id: int, due: Condition, *trash: Condition) -> None:
         """Delete a session, or only its `trash`, if it is still `due`."""
         try:
@@ -174,11 +195,6 @@ class _Purge:
                 lambda scope: [opened(scope, r) for r in scope.execute(_select(session_id))]
             )
             self.report.referenced += [to_session(row._mapping) for row in rows]
-
-    def take_strays(self, owner: Store) -> None:
-        """Delete the deltas that release 0.1.0, which does not know their table, has left."""
-        for session_id, message_id in () if self.dry_run else owner.read(stray_batches):
-            owner.write(remove_batches, session_id, [message_id])
 
     def _count(self, owner: Store, session_id: int, due: Condition, *trash: Condition) -> None:
         def rehearse(scope: Scope) -> None:
@@ -191,11 +207,14 @@ class _Purge:
                 owner.write(rehearse)
         self.report.sessions += not trash
         self.report.messages += owner.read(count, session_id, *trash)
+        self.media.rehearse(owner, session_id, *trash)
 
     def _delete(self, owner: Store, session_id: int, due: Condition, *trash: Condition) -> None:
         size = None if self.batch_size is None or self.may_be_refused else self.batch_size
-        while (count := owner.write(_step, size, session_id, due, *trash)) is not None:
+        while done := owner.write(_step, size, session_id, due, *trash):
+            count, unused = done
             self.report.messages += count
+            self.media.deleter.delete(owner.owner, unused)
             if size is None or count < size:
                 self.report.sessions += not trash
                 return
@@ -206,51 +225,44 @@ def finish_purges(store: Store) -> None:
     job, begun = _Purge(store, False, BATCH_SIZE), sessions.c.deleted_at == PURGING
     for session_id in session_ids(store, begun):
         job.take(store, session_id, begun)
+        job.media.deleter.warn()
 
 
 def remove_session(scope: Scope, session_id: int) -> None:
     """Delete a session within this transaction, which a host's foreign key may then fail."""
-    _step(scope, None, session_id, true())
+    if done := _step(scope, None, session_id, true()):
+        delete_later(scope, done[1])
 
 
 def _step(
     scope: Scope, size: int | None, session_id: int, due: Condition, *trash: Condition
-) -> int | None:
-    """Delete `size` messages or all, and the session after its last. None if it is not due."""
+) -> tuple[int, list[Blob]] | None:
+    """Delete `size` messages or all, and the session after its last. None if it is not due.
+
+    Returns how many messages went, and the media that went with them.
+    """
     claim = {"version": sessions.c.version} if trash else {"deleted_at": PURGING, "key": None}
     this_session = in_session(sessions, session_id)
     if not scope.execute(sessions.update().where(this_session, due).values(claim)).rowcount:
         return None
     row = scope.execute(current_read(scope, _select(session_id))).one()
-    count = remove(scope, row, size, *trash)
-    if not trash and (size is None or count < size):
-        _drop(scope, session_id)
-    return count
+    with _overwriting(scope):
+        count, unused = remove(scope, row, size, *trash)
+        if not trash and (size is None or count < size):
+            for table in (*SESSION_TABLES, sessions):
+                scope.execute(table.delete().where(in_session(table, session_id)))
+    return count, unused
 
 
 def _select(session_id: int) -> Select[Any]:
     return select(sessions).where(in_session(sessions, session_id))
 
 
-def _drop(scope: Scope, session_id: int) -> None:
-    """Delete what is left of a session once its messages are gone."""
-    for table in (*SESSION_TABLES, sessions):
-        scope.execute(table.delete().where(in_session(table, session_id)))
-
-
-def _drop_sessionless(scope: Scope) -> None:
-    """Delete the owner's own state, and what release 0.1.0 left of the sessions that it purged."""
-    for table in SESSION_TABLES:
-        its_session = in_session(sessions, table.c.session_id), sessions.c.owner == table.c.owner
-        scope.execute(table.delete().where(owned(table), ~exists().where(*its_session)))
-
-
 def _ago(age: timedelta) -> int:
     return now_ms() - age // timedelta(milliseconds=1)
 
 
-_c = messages.c
-_IDS_AT_ONCE = 1000
+# Messages go at a cost that follows their number, not the session's length.
 
 
 def may_have(dialect: Dialect, trash: Condition) -> Condition:
@@ -263,19 +275,23 @@ def may_have(dialect: Dialect, trash: Condition) -> Condition:
     return latest.limit(1).scalar_subquery() > 0
 
 
-def remove(scope: Scope, row: SessionRow, size: int | None, *trash: Condition) -> int:
-    """Delete `size` rows or all, and return how many. Without `trash`, the session must follow."""
-    doomed = _doomed(scope, row, size, *trash)
+def remove(
+    scope: Scope, row: SessionRow, size: int | None, *trash: Condition
+) -> tuple[int, list[Blob]]:
+    """Delete `size` rows or all. Without `trash`, the session must follow."""
+    doomed, unused = _doomed(scope, row, size, *trash), []
+    if len(doomed) > _IDS_AT_ONCE:
+        lock_media(scope, row.session_id)
     for start in range(0, len(doomed), _IDS_AT_ONCE):
         rows = doomed[start : start + _IDS_AT_ONCE]
         ids = [found.message_id for found in rows]
         if any(found.status == "streaming" for found in rows):
             remove_batches(scope, row.session_id, ids)
         if any(found.media_bytes for found in rows):
-            release_media(scope, row.session_id, ids)
+            unused += release_media(scope, row.session_id, ids)
         for table in (messages, search_terms) if row.indexed else (messages,):
             _delete(scope, table, row.session_id, ids)
-    return len(doomed)
+    return len(doomed), unused
 
 
 def _doomed(scope: Scope, row: SessionRow, size: int | None, *trash: Condition) -> Sequence[Any]:
@@ -305,6 +321,61 @@ def _delete(scope: Scope, table: Table, session_id: int, ids: list[int]) -> None
     ranges = [{"of_owner": scope.owner, "low": run[0], "high": run[-1]} for run in runs]
     scope.connection.execute(statement, ranges, execution_options=scope.options)
 
+
+# SQLite keeps what is deleted in its free pages and in its log, unless it is told otherwise.
+
+
+def write_for_good(store: Store, work: Callable[[Scope], R]) -> R:
+    """Run a write, and leave nothing of what it removes in SQLite's files or full-text index."""
+
+    def write(scope: Scope) -> R:
+        with _overwriting(scope):
+            result = work(scope)
+            if scope.dialect.single_writer and scope.has_table(search_terms.name):
+                scope.dialect.forget_deleted_terms(scope)
+        return result
+
+    result = store.write(write)
+    if not any(empty_log(store) for _ in range(3)):
+        _warn("a long transaction keeps the deleted text in SQLite's -wal file; call this again")
+    return result
+
+
+@contextmanager
+def _pragma(scope: Scope, name: str, value: int) -> Iterator[None]:
+    """Change a setting for the block alone, since the connection may be the host's."""
+    run = scope.connection.exec_driver_sql
+    before = run(f"PRAGMA {name}").scalar_one()
+    run(f"PRAGMA {name} = {value}").close()
+    try:
+        yield
+    finally:
+        if not scope.connection.invalidated:
+            run(f"PRAGMA {name} = {_SPELLED.get((name, before), before)}").close()
+
+
+_SPELLED = {("secure_delete", 2): "FAST"}  # Given as a number, it would mean ON.
+
+
+def _overwriting(scope: Scope) -> AbstractContextManager[None]:
+    return _pragma(scope, "secure_delete", 1) if scope.dialect.single_writer else nullcontext()
+
+
+def empty_log(store: Store) -> bool:
+    """False if another transaction was in the way. In the host's own, this is left to the host."""
+
+    def checkpoint(scope: Scope) -> bool:
+        with _pragma(scope, "busy_timeout", LOG_WAIT_MS):  # Writers wait as long.
+            return not scope.execute(text("PRAGMA wal_checkpoint(TRUNCATE)")).one()[0]
+
+    return bool(store.joined) or not store.database.dialect.single_writer or store.read(checkpoint)
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(problem, ChatLedgerWarning, stacklevel=1)
+
+
+# The foreign keys with which a host's tables refer to ours.
 
 _POSTGRES = """SELECT nspname, relname FROM pg_constraint JOIN pg_class ON pg_class.oid = conrelid
     JOIN pg_namespace ON pg_namespace.oid = relnamespace

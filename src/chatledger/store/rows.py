@@ -31,7 +31,6 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import NullType, UserDefinedType
 
-from chatledger.context.tokens import holds_summary
 from chatledger.db.keys import SEALED, SEALED_SPEECH, Sealer
 from chatledger.db.schema import (
     ESCAPE,
@@ -83,7 +82,7 @@ from chatledger.store.conditions import (
     of_session,
     precedes,
 )
-from chatledger.store.media import release_media, store_media, with_media
+from chatledger.store.media import replace_media, store_media, with_media
 from chatledger.store.sessions import SessionRow, current_read, find_session
 from chatledger.store.words import index_messages, unindex_messages
 
@@ -111,8 +110,8 @@ def to_columns(sealer: Sealer, stored: Sequence[Message], tiebreaks: Sequence[in
     }
     if sealer.keyring:
         columns |= _sealed(sealer, stored, columns.keys() | {"content"})
-    if ("parts" in columns or "extras" in columns) and any(map(holds_summary, stored)):
-        columns["holds_summary"] = list(map(holds_summary, stored))
+    if ("parts" in columns or "extras" in columns) and any(m.holds_summary for m in stored):
+        columns["holds_summary"] = [m.holds_summary for m in stored]
     if "line" in columns:
         columns["compacted_at"] = [~m.compacted_at if m.line else m.compacted_at for m in stored]
     return {**columns, "tiebreak": tiebreaks} if tiebreaks else columns
@@ -137,7 +136,7 @@ def to_values(sealer: Sealer, message: Message, names: Iterable[str]) -> dict[st
         sealed = _sealed(sealer, [message], {*values, *["content"] * ("parts" in values)})
         values |= {name: value for name, [value] in sealed.items()}
     if "parts" in values or "extras" in values:
-        values["holds_summary"] = holds_summary(message)
+        values["holds_summary"] = message.holds_summary
     return values
 
 
@@ -593,8 +592,7 @@ def insert(
 ) -> None:
     """Store messages that have their owner, numbers and times."""
     done = 0
-    for batch in batches(stored, inline_bytes):
-        rows = store_media(scope, batch, move=scope.settings.moves_media)
+    for rows in batches(store_media(scope, stored, move=scope.settings.moves_media), inline_bytes):
         columns = to_columns(sealer_of(scope), rows, tiebreaks[done : done + len(rows)])
         if any(map(has_references, rows)):
             columns["media_bytes"] = list(map(media_bytes, rows))
@@ -667,10 +665,8 @@ def _update_if_inline(scope: Scope, message: Message, names: Collection[str]) ->
 
 
 def _update_by_reference(scope: Scope, message: Message, names: Collection[str]) -> None:
-    [hollow] = store_media(scope, [message], move=True)
+    hollow = replace_media(scope, message)
     _update(scope, hollow, sorted({*names, *_HOLDERS}), media_bytes=media_bytes(hollow))
-    kept = {found.media_id for found in references(hollow)}
-    release_media(scope, message.session_id, [message.message_id], kept)
 
 
 def _update(

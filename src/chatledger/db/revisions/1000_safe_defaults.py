@@ -5,6 +5,7 @@ it. Each step can be run again, because MariaDB commits DDL at once and a killed
 of it behind.
 """
 
+import secrets
 import time
 from typing import Any
 
@@ -17,6 +18,7 @@ revision = "1000"
 down_revision = "0002"
 
 MESSAGES, SESSIONS = "chatledger_messages", "chatledger_sessions"
+CLAIMS = "chatledger_media_claims"
 MYSQL = ("mysql", "mariadb")
 NAME = (
     sa.String(255)
@@ -159,6 +161,41 @@ def wake_sessions_with_state(op: Operations, schema: str | None) -> None:
         op.execute(sessions.update().where(beside(state, sessions)).values(written_at=now))
 
 
+def create_claims(op: Operations, schema: str | None) -> None:
+    """Its random seed tells this database from any earlier one in the same place."""
+    claims = op.create_table(
+        CLAIMS,
+        sa.Column("owner", NAME, nullable=False),
+        *(sa.Column(name, sa.String(16), nullable=False) for name in ("holder", "mark")),
+        sa.PrimaryKeyConstraint("owner", "holder", "mark", name=f"{CLAIMS}_pk"),
+        schema=schema,
+        if_not_exists=True,
+        **OPTIONS,
+    )
+    if op.get_context().as_sql or not has_rows(op, claims):
+        seed = sa.select(sa.literal_column(f"'', 'seed', '{secrets.token_hex(8)}'"))
+        op.execute(claims.insert().from_select(list(claims.c), seed))
+
+
+def empty_encrypted_index(op: Operations, schema: str | None) -> None:
+    """Nothing says which key hashed an entry, and a rotation may have left some behind.
+
+    Search scans these sessions, and so misses nothing, until the index is filled again.
+    """
+    keys, sessions = table(schema, "keys"), table(schema, "sessions", "indexed")
+    unindex = sessions.update().where(sessions.c.indexed == sa.true()).values(indexed=sa.false())
+    if op.get_context().as_sql:
+        op.execute(unindex.where(sa.exists().select_from(keys)))
+    elif has_rows(op, keys) and sa.inspect(op.get_bind()).has_table("chatledger_search", schema):
+        op.execute(unindex)
+        op.execute(table(schema, "search").delete())
+        if op.get_context().dialect.name == "sqlite":  # Its index keeps deleted terms until then.
+            index = sa.table(
+                "chatledger_search_fts", sa.column("chatledger_search_fts"), schema=schema
+            )
+            op.execute(index.insert().values(chatledger_search_fts="optimize"))
+
+
 def upgrade(op: Operations, schema: str | None) -> None:
     # The sessions first, as writers lock them: the other order could deadlock.
     for (holder, name), (kind, default) in COLUMNS.items():
@@ -167,9 +204,11 @@ def upgrade(op: Operations, schema: str | None) -> None:
             column = sa.Column(name, kind, nullable=not default, server_default=given)
             op.add_column(holder, column, schema=schema)
     create_tables(op, schema)
+    create_claims(op, schema)
     delete_leftovers(op, schema)
     mark_summaries(op, schema)
     wake_sessions_with_state(op, schema)
+    empty_encrypted_index(op, schema)
 
 
 def downgrade(op: Operations, schema: str | None) -> None:
@@ -183,6 +222,7 @@ def downgrade(op: Operations, schema: str | None) -> None:
             )
     for name in present:
         op.drop_table(f"chatledger_{name}", schema=schema)
+    op.drop_table(CLAIMS, schema=schema, if_exists=True)
     for holder, name in COLUMNS:
         if has_column(op, schema, holder, name):
             op.drop_column(holder, name, schema=schema)
