@@ -9,7 +9,6 @@ import pytest
 from sqlalchemy import CursorResult
 
 from chatledger import ChatMessage, Message, OpaquePart, Repository, ToolCall
-from chatledger.store import rows as sizes
 from chatledger.store import search as searching
 from tests.contract.helpers import chat, user
 from tests.databases import execute, plain_engine
@@ -56,11 +55,11 @@ def bytes_read():
 
 
 @pytest.fixture(autouse=True)
-def _small_batches(monkeypatch):
-    monkeypatch.setattr(sizes, "BATCH_BYTES", BATCH)
+def _small_batches(monkeypatch, limit):
+    limit(batch_bytes=BATCH)
     monkeypatch.setattr(searching, "_LONGEST_IN_A_BATCH", INLINE // 2)
     # The cached statements hold that size.
-    monkeypatch.setattr(searching, "_messages_by_id", searching._messages_by_id.__wrapped__)
+    monkeypatch.setattr(searching, "_short_messages", searching._short_messages.__wrapped__)
 
 
 @pytest.mark.parametrize("count", [3, 30])
@@ -96,8 +95,7 @@ def test_calls_read_no_more_than_they_need_and_a_batch_at_a_time(empty_url, medi
         assert photos_read(repo.erase_owner) == 0
 
 
-def test_a_large_append_is_written_in_batches_and_kept_in_order(url, monkeypatch):
-    monkeypatch.setattr("chatledger.store.appending.BATCH_BYTES", BATCH)
+def test_a_large_append_is_written_in_batches_and_kept_in_order(url):
     with Repository(plain_engine(url)) as root, recorded() as statements:
         repo = root.for_owner(uuid.uuid4().hex)
         stored = chat(repo, *(photo(n, INLINE * 3 // 4) for n in range(7)))

@@ -173,7 +173,7 @@ def create_claims(op: Operations, schema: str | None) -> None:
         **OPTIONS,
     )
     if op.get_context().as_sql or not has_rows(op, claims):
-        seed = sa.select(sa.literal_column(f"'', 'seed', '{secrets.token_hex(8)}'"))
+        seed: sa.Select[Any] = sa.select(sa.literal_column(f"'', 'seed', '{secrets.token_hex(8)}'"))
         op.execute(claims.insert().from_select(list(claims.c), seed))
 
 
