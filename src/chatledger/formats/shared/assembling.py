@@ -63,7 +63,6 @@ class Assembler(ABC):
 
     def __init__(self) -> None:
         self.ended = False  # The provider has said that the reply is over.
-        self.failed = False  # The provider has reported an error.
         self.error = ""  # The first error that the provider has reported.
         self._added = {"text": "", "reasoning": ""}
         self._places: dict[str, Hashable] = {}
@@ -71,7 +70,7 @@ class Assembler(ABC):
 
     @property
     def complete(self) -> bool:
-        return self.ended and not self.failed
+        return self.ended and not self.error
 
     def feed(self, event: object) -> Added:
         """Take the next event, an SDK's object or its JSON. An unknown kind adds nothing."""
@@ -102,13 +101,12 @@ class Assembler(ABC):
         for event in events:
             self.feed(event)
         if not (self.complete or partial):
-            fault = "reported an error" if self.failed else "ended before the reply did"
+            fault = "reported an error" if self.error else "ended before the reply did"
             raise FormatError(f"the stream {fault}; partial=True gives what arrived")
         return self.messages()
 
     def _fail(self, error: object) -> None:
         """Take a provider's error, or the event that holds it."""
-        self.failed = True
         self.error = self.error or error_text(error)
 
     def _tell(self, kind: str, place: Hashable, piece: str) -> None:
