@@ -88,13 +88,13 @@ async def upload_history(request: Request, chats: Chats, chat: str) -> Session:
     async with chats.transaction() as locked:
         await locked.import_history(upload, key=chat)
         # The rest is a user's word too, and may be instructions, or URLs for the model to fetch.
-        plain = await locked.export_history(chat, plain=True, include_compacted=True)
+        plain = await locked.export_history(chat, plain=True)
         file = io.BytesIO(plain.to_json().encode())
         return await locked.import_history(file, into=chat, replace=True)
 
 
 @router.get("/{chat}/history")
 async def download_history(chats: Chats, chat: str) -> Response:
-    history = await chats.export_history(chat, plain=True, include_compacted=True)
+    history = await chats.export_history(chat, plain=True)
     headers = {"Content-Disposition": 'attachment; filename="history.json"'}
     return Response(history.to_json(), media_type="application/json", headers=headers)

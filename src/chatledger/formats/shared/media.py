@@ -13,8 +13,14 @@ from chatledger.models import (
     OpaquePart,
     TextPart,
 )
-from chatledger.models.encoded import PDF, WEB_IMAGES, bare_type, shown_type, to_data_url
-from chatledger.models.encoded import parse_data_url as parse_data_url
+from chatledger.models.encoded import (
+    PDF,
+    WEB_IMAGES,
+    bare_type,
+    parse_data_url,
+    shown_type,
+    to_data_url,
+)
 from chatledger.models.facts import dig
 
 ANY_IMAGE = "image/*"  # An upload that is known only to be an image.
