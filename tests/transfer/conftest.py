@@ -19,7 +19,8 @@ def local():
 def meanwhile(url):
     """Gives a writer, and a reader of the same owner that calls `write` once, between its first
     read of messages' bodies and its next statement."""
-    owner, engine, steps = str(uuid4()), plain_engine(url), []
+    level = {} if url.startswith("sqlite") else {"isolation_level": "READ COMMITTED"}
+    owner, engine, steps = str(uuid4()), plain_engine(url, **level), []
 
     @event.listens_for(engine, "before_cursor_execute")
     def interrupt(connection, cursor, statement, *_):

@@ -13,13 +13,13 @@ from typing import Any
 
 from sqlalchemy import select
 
-from chatledger.db.schema import messages, sessions
+from chatledger.db.schema import sessions
 from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import ConflictError, NotFoundError
 from chatledger.models import Message, Session
 from chatledger.store.appending import add_messages, stamped
 from chatledger.store.conditions import ON_LINE, VISIBLE, ahead_of, of_session, starts_with
-from chatledger.store.rows import outlines, pages
+from chatledger.store.rows import fetch_by_name, outlines, pages
 from chatledger.store.sessions import (
     SessionRow,
     check_size,
@@ -57,15 +57,14 @@ def store_conversation(scope: Scope, chat: Conversation) -> list[ImportEntry]:
 
 def _edits(scope: Scope, key: str) -> dict[_Key, Message]:
     """The messages that were edited or redacted in a chat's session or in its forks."""
-    named = select(sessions.c.session_id, sessions.c.key)
-    family = scope.execute(named.where(owned(sessions), starts_with(sessions.c.key, key))).all()
-    return {
-        message.key: _draft(message)
-        for session_id, name in family
-        if name == key or name.startswith(f"{key}/")
-        for page in pages(scope, of_session(session_id), messages.c.usage_stale, locked=True)
-        for message, _ in page
-    }
+    c, edits = sessions.c, {}
+    query = select(c.session_id, c.key).where(owned(sessions), starts_with(c.key, key))
+    for session_id, name in scope.execute(query).all():
+        if name == key or name.startswith(f"{key}/"):
+            ids = [m.message_id for m in outlines(scope, of_session(session_id)) if m.usage_stale]
+            edited = fetch_by_name(scope, session_id, ids, locked=True)
+            edits |= {m.key: _draft(m) for m in edited.values()}
+    return edits
 
 
 def _draft(edited: Message, compacted_at: int = 0) -> Message:
@@ -229,8 +228,8 @@ def _shared_start(
     scope: Scope, row: SessionRow, line: list[Message]
 ) -> list[tuple[int, Message | None]]:
     """The indexes of a file's first messages that a session has too, each with its edit if any."""
-    which = of_session(row.session_id), ON_LINE, ~messages.c.is_summary
-    stored = (message for page in pages(scope, *which, locked=True) for message, _ in page)
+    placed = chain.from_iterable(pages(scope, of_session(row.session_id), ON_LINE, locked=True))
+    stored = (message for message, _ in placed if not message.is_summary)
     spoken = ((index, given) for index, given in enumerate(line) if not given.is_summary)
     shared: list[tuple[int, Message | None]] = []
     sure = 0
