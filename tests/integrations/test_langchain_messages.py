@@ -213,3 +213,15 @@ def test_what_cannot_come_back_is_refused_by_place_and_type():
 def test_the_cost_that_the_cache_adds_to_usage_comes_back(counts):
     cached = lc.AIMessage("Hi").model_copy(update={"usage_metadata": {**counts, "total_cost": 0}})
     assert encode(decode([cached])) == [cached]
+
+
+def test_citations_are_sources():
+    standard = {"type": "citation", "url": "https://a.example", "start_index": 0, "end_index": 4}
+    claudes = {"type": "char_location", "document_title": "Tables", "cited_text": "at six"}
+    blocks = [
+        {"type": "text", "text": "Low tide is early.", "citations": [claudes]},
+        {"type": "text", "text": "High tide is late.", "annotations": [standard]},
+    ]
+    [reply] = decode([lc.AIMessage(blocks)])
+    cited = [(one.url, one.title, reply.text[slice(*one.span)]) for one in reply.sources]
+    assert cited == [("", "Tables", "Low tide is early."), ("https://a.example", "", "High")]

@@ -276,6 +276,8 @@ def test_branching_is_refused_and_rewinding_reaches_the_state(chats):
         chats.branch("s", reply.message_id)
     with pytest.raises(InvalidInputError, match="time travel"):
         chats.switch_variant("s", the_row(chats, "reply"))
+    with pytest.raises(InvalidInputError, match="copy_thread"):
+        chats.fork_session("s", key="another thread")
     chats.rewind("s", asked.message_id)
     assert texts(say(agent(ChatLedgerSaver(chats)), "2")) == ["Pay", "2", "reply 0"]
 

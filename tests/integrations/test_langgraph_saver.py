@@ -441,7 +441,7 @@ def test_beside_the_middleware_nothing_is_stored_twice(chats, async_chats, run, 
     chats.compact_messages("s", "So far.", before=stored[-1].message_id)
     ask({"messages": ["Thanks"]}, THREAD)
     assert texts(model.seen[-1]) == ["So far.", "Wet.", "Thanks"]
-    assert (len(chats.search("Rain").items), tokens(chats)) == (1, 4)
+    assert (len(chats.search("Rain", roles=["tool"]).items), tokens(chats)) == (1, 4)
 
 
 def test_the_middleware_still_saves_to_a_session_of_its_own(chats):
@@ -487,6 +487,25 @@ def test_a_thread_does_not_move_in_without_its_classes(chats):
     assert not chats.list_sessions().items
     saver.import_thread(source.with_allowlist([Verdict]), "s")
     assert type(say(one_node(saver, lambda state: {}))[1]) is Verdict
+
+
+def test_nor_if_a_class_is_gone(chats, monkeypatch):
+    source = InMemorySaver()
+    say(one_node(source, lambda state: {"messages": [Verdict("a")]}), "Hi")
+    monkeypatch.delattr("tests.integrations.graphs.Verdict")
+    with pytest.raises(FormatError, match="may not load Verdict"):
+        ChatLedgerSaver(chats).import_thread(source, "s")
+
+
+def test_moving_in_again_undoes_no_redaction(chats):
+    source, saver = InMemorySaver(), ChatLedgerSaver(chats)
+    say(agent(source), "my secret")
+    saver.import_thread(source, "s")
+    chats.redact_message("s", chats.list_messages("s")[0].message_id)
+    say(agent(source), "2")
+    saver.import_thread(source, "s")
+    assert texts(chats.list_messages("s")) == ["[removed]", "reply 0", "2", "reply 0"]
+    assert not chats.search("secret").items
 
 
 def test_with_keys_neither_messages_nor_state_are_readable(tmp_path):

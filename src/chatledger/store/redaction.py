@@ -221,7 +221,7 @@ def _redact_state(
         return read_state(scope, session_id, names, always=True, locked=True, **options)
 
     # The saver reads this, so that neither a run in progress nor a client stores the text again.
-    redacted = dict(read(REDACTED).get(REDACTED, ())) | {m.message_id: graph_id(m) for m in said}
+    redacted = {m.message_id: graph_id(m) for m in said} | dict(read(REDACTED).get(REDACTED, ()))
     shells = dict.fromkeys(f"{SHELLS}{message.message_id}" for message in said)
     put_state(scope, session_id, shells | {REDACTED: list(redacted.items())})
     chunks = {name.removeprefix(CHUNKS): chunk for name, chunk in read(prefix=CHUNKS).items()}

@@ -77,7 +77,7 @@ class Record:
     @property
     def is_deleted(self) -> bool:
         """Whether only its writes and values remain, for a later checkpoint's `DeltaChannel`."""
-        return self.metadata == DELETED
+        return bool(self.metadata == DELETED)
 
     def value_names(self, channels: Iterable[str] | None = None) -> dict[str, str]:
         """Where the channels' values are, if they have any."""

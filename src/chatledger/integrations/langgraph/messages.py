@@ -92,9 +92,11 @@ def _emptied(value: object) -> object:
 
 def _blank(message: BaseMessage) -> BaseMessage:
     """A message of the same class that says nothing."""
-    required = [name for name, field in type(message).model_fields.items() if field.is_required()]
-    given = {name: getattr(message, name, None) for name in required}
-    fields = {n: type(v)() if type(v) in ATOMS else _emptied(v) for n, v in given.items()}
+    fields: dict[str, Any] = {
+        name: type(value)() if type(value) in ATOMS else _emptied(value)
+        for name, value in vars(message).items()
+        if (field := type(message).model_fields.get(name)) and field.is_required()
+    }
     return type(message).model_construct(**fields)
 
 
@@ -189,7 +191,7 @@ class Hollower:
             return value
         # Beside the object and not in it, since its class may check what it is given.
         is_envelope = isinstance(value, _ENVELOPES)
-        blanks = {
+        blanks: dict[str, Any] = {
             name: [] if is_envelope or type(item) is list else fill(item, self.token, self._blanks)
             for name, item in fields.items()
         }
@@ -276,7 +278,7 @@ def _spelled(message: BaseMessage, keys: list[str] | None, rest: dict[str, Any])
     if keys is not None:
         known = _as_dict(message) | rest
         return {key: known.get(key) for key in keys}
-    fields = dict(message) | rest | {"type": "AIMessageChunk"}
+    fields: dict[str, Any] = dict(message) | rest | {"type": "AIMessageChunk"}
     texts = {(c["id"], c["name"]): json.dumps(c["args"], default=str) for c in fields["tool_calls"]}
     texts |= {(c["id"], c["name"]): c["args"] for c in fields["invalid_tool_calls"]}
     calls = [c | {"args": texts.get((c["id"], c["name"]))} for c in rest["tool_call_chunks"]]

@@ -253,8 +253,9 @@ class Thread:
     def line(self) -> Line:
         if self.memory.line is None:
             # The saver numbers its messages, so that one write holds them and what refers to them.
-            stored = {LINE: [1 + secrets.randbits(52), [], 0, []]} | self.state([LINE, REDACTED])
-            next_id, folded, version, trail = stored[LINE]
+            stored = self.state([LINE, REDACTED])
+            blank = [1 + secrets.randbits(52), [], 0, []]
+            next_id, folded, version, trail = stored.get(LINE, blank)
             [shown] = self.unfolded([folded])
             trail = trail if version == self.memory.version else []
             self.memory.line = Line(
