@@ -79,20 +79,36 @@ def _grounding(message: AnyMessage) -> list[Source]:
 
 
 @tells("sources")
-def _citations(message: AnyMessage) -> list[Source]:
-    """Pydantic AI's own, each with several sources, and Anthropic's by way of LangChain."""
-    found = []
-    for name in ("pydantic_ai", "langchain"):
-        for start, stop, noted in text_spans(message, name):
-            for citation in _objects(dig(noted, "shape", 0, "citations")):
-                anchor = child(citation, "anchor")
-                first = min(stop, start + count(anchor, "start"))
-                last = min(stop, start + count(anchor, "end")) if anchor else stop
-                for about in _objects(citation.get("sources")) or [citation]:
-                    title = string(about, "title") or string(about, "document_title")
-                    found.append(Source(url=string(about, "url"), title=title, span=(first, last)))
-    return found
+def _pydantic_ai_citations(message: AnyMessage) -> list[Source]:
+    sources = []
+    for start, stop, noted in text_spans(message, "pydantic_ai"):
+        for citation in _objects(dig(noted, "shape", 0, "citations")):
+            anchor = child(citation, "anchor")
+            first = min(stop, start + count(anchor, "start"))
+            last = min(stop, start + count(anchor, "end")) if anchor else stop
+            sources += (
+                Source(url=string(one, "url"), title=string(one, "title"), span=(first, last))
+                for one in _objects(citation.get("sources"))
+            )
+    return sources
 
 
 def _objects(items: object) -> list[Json]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+@tells("sources")
+def _langchain_citations(message: AnyMessage) -> list[Source]:
+    """A text block's: in LangChain's standard form, or in OpenAI's or Anthropic's."""
+    sources = []
+    for start, stop, noted in text_spans(message, "langchain"):
+        cited = dig(noted, "shape", 0, "annotations") or dig(noted, "shape", 0, "citations")
+        for one in _objects(cited):
+            if one.get("type") != "non_standard_annotation":
+                first, last, span = one.get("start_index"), one.get("end_index"), (start, stop)
+                if isinstance(first, int) and isinstance(last, int) and 0 <= first <= last:
+                    span = min(start + first, stop), min(start + last, stop)
+                names = (string(one, key) for key in ("title", "document_title", "filename"))
+                title = next(filter(None, names), "")
+                sources.append(Source(url=string(one, "url"), title=title, span=span))
+    return sources
