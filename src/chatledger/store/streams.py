@@ -19,7 +19,7 @@ from pydantic_core import to_json
 from sqlalchemy import and_, bindparam, case, false, literal_column, select
 
 from chatledger.db.schema import deltas, escape, messages, runs, sessions
-from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us, owned
+from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us
 from chatledger.db.store import Store, Turn, repeating, sleep
 from chatledger.db.threads import awaited, exit_stack, uninterrupted
 from chatledger.errors import (
@@ -813,17 +813,6 @@ _NEWS = (
     .where(in_live_session(False), _c.message_id == MESSAGE_ID)
 )
 _IS_OPEN = and_(_c.status == literal_column("'streaming'"), _c.usage_stale == false())
-# Not EXISTS, which a planner may turn into a join that reads all of the owner's messages.
-_ITS_OPEN_MESSAGE = (
-    select(_c.message_id)
-    .where(is_message(_d.session_id, _d.message_id), _c.owner == _d.owner, _IS_OPEN)
-    .scalar_subquery()
-)
-_STRAYS = (
-    select(_d.session_id, _d.message_id)
-    .where(owned(deltas), _ITS_OPEN_MESSAGE.is_(None))
-    .distinct()
-)
 _UNDISTURBED = messages.update().where(
     is_message(SESSION_ID, MESSAGE_ID), _IS_OPEN, _c.finish_reason == literal_column("''")
 )
@@ -883,8 +872,3 @@ def add_batches(
             _INSERT, session_id=session_id, message_id=message.message_id, seq=seq, body=body
         )
     return now // 1000
-
-
-def stray_batches(scope: Scope) -> Sequence[Any]:
-    """The session and message ids of batches whose message was purged or edited by other SQL."""
-    return scope.execute(_STRAYS).all()
