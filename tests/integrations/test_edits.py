@@ -1,5 +1,7 @@
 """An edit drops what was derived from the old text, and a redaction all that was said."""
 
+import asyncio
+
 import pytest
 from google.adk.events import Event
 from langchain_core import messages as lc
@@ -9,7 +11,7 @@ from pydantic_ai import messages as ai
 from chatledger import ChatMessage, Message, TextPart, formats
 from chatledger.formats.shared.edits import edited_fields, redacted_fields
 from chatledger.integrations import langchain, pydantic_ai
-from chatledger.integrations.adk import events
+from chatledger.integrations.adk import ChatLedgerSessionService
 from chatledger.transfer import history_format as history
 from tests.formats import rules
 from tests.formats import samples as s
@@ -202,20 +204,27 @@ def test_frameworks_know_a_redacted_message_as_the_same():
     request.parts[0].content = request.parts[1].content = "removed"
     assert back == request
 
-    def event(text, **fields):
-        content = {"role": "model", "parts": [{"text": text}]}
-        return Event(id="e", timestamp=1, author="bot", branch="b", content=content, **fields)
 
-    stored = event(OLD, custom_metadata=ARGS, actions={"state_delta": {"answer": OLD}})
-    rows = events.to_messages(events.to_json(stored))
-    assert events.to_events(list(map(redact, rows)), "other") == [event("removed")]
+def test_adk_reads_a_redacted_event_as_the_same(chats):
+    def events(text, **fields):
+        result = {"function_response": {"id": "c", "name": "f", "response": {"output": text}}}
+        contents = s.turn("model", text), s.turn("user", result)
+        return [
+            Event(id=f"e{n}", timestamp=n + 1, author="bot", branch="b", content=content, **fields)
+            for n, content in enumerate(contents)
+        ]
 
-    def answer(text):
-        part = {"function_response": {"id": "c", "name": "f", "response": {"output": text}}}
-        return Event(id="e", timestamp=1, author="bot", content={"role": "user", "parts": [part]})
+    async def redacted():
+        service, names = ChatLedgerSessionService(chats), {"app_name": "a", "user_id": "u"}
+        session = await service.create_session(**names)
+        for event in events(OLD, custom_metadata=ARGS, actions={"state_delta": {"answer": OLD}}):
+            await service.append_event(session, event)
+        [stored] = chats.list_sessions().items
+        for message in chats.list_messages(stored.session_id):
+            chats.redact_message(stored.session_id, message.message_id, "removed")
+        return (await service.get_session(**names, session_id=session.id)).events
 
-    rows = events.to_messages(events.to_json(answer(OLD)))
-    assert events.to_events(list(map(redact, rows)), "other") == [answer("removed")]
+    assert asyncio.run(redacted()) == events("removed")
 
 
 def is_valid(name, payload):

@@ -10,17 +10,11 @@ from chatledger.models import (
     ChatMessage,
     ContentPart,
     FilePart,
-    Message,
     OpaquePart,
     ReasoningPart,
     TextPart,
 )
 from chatledger.models.encoded import PDF, bare_type, shown_type
-
-
-def holds_summary(message: ChatMessage | Message) -> bool:
-    return message.holds_summary
-
 
 _PER_MESSAGE = 4
 _PER_CALL = 8
