@@ -133,3 +133,10 @@ def test_what_is_deleted_for_good_leaves_sqlites_files(tmp_path, hosts, call):
         settings = [again.scalar(text(f"PRAGMA {n}")) for n in ("secure_delete", "busy_timeout")]
     connection.engine.dispose()
     assert settings == [2, 1234]
+
+
+def test_an_erasure_takes_a_session_that_is_created_meanwhile(repo, url):
+    repo.create_session(5)
+    late = [1]  # Its id is one that the erasure has passed.
+    eraser = on_write(url, repo, lambda: late and repo.create_session(late.pop()))
+    assert (eraser.erase_owner().sessions, keys(repo)) == (2, [])

@@ -103,9 +103,9 @@ def _conclude(run: Invocation, report: PurgeReport, action: str, dry_run: bool) 
     for session in report.referenced:
         held = f"{named(session)} of {named_owner(session.owner)}"
         complain(f"{held} stays: a row of another table refers to it", "warning")
-    if report.media_left:
+    if report.media_left and dry_run:  # The real run warns, with the reason.
         left = count(report.media_left, "unused media file")
-        complain(f"{left} cannot be deleted; see `chatledger claim-media --help`", "warning")
+        complain(f"{left} would stay; see `chatledger claim-media --help`", "warning")
     if (report.referenced or report.media_left) and not dry_run:
         raise typer.Exit(1)
 

@@ -461,7 +461,8 @@ class Deleter:
 
     def complaint(self) -> str:
         reasons = "; ".join(dict.fromkeys(self.left.values()))
-        return reasons and f"unused media files stay in the object store: {reasons}"
+        count = len(self.left)
+        return reasons and f"unused media files stay in the object store ({count}): {reasons}"
 
     def warn(self) -> None:
         if self.left and not self.dry_run:

@@ -144,8 +144,7 @@ class RetentionMethods(BaseRepository):
         require_whose(store, all_owners=False)
         job = _Purge(store, dry_run, BATCH_SIZE)
         for owner in job.media.owners(all_owners=False):
-            for session_id in session_ids(owner, true()):
-                job.take(owner, session_id, true())
+            job.take_all(owner)
         if not dry_run:
             own_state = state.delete().where(in_session(state, OF_OWNER))
             write_for_good(store, lambda scope: scope.execute(own_state).close())
@@ -195,6 +194,15 @@ class _Purge:
                 lambda scope: [opened(scope, r) for r in scope.execute(_select(session_id))]
             )
             self.report.referenced += [to_session(row._mapping) for row in rows]
+
+    def take_all(self, owner: Store) -> None:
+        """Delete every session, and then those that were created meanwhile."""
+        while True:
+            before, self.report.referenced = self.report.sessions, []
+            for session_id in session_ids(owner, true()):
+                self.take(owner, session_id, true())
+            if self.dry_run or self.report.sessions == before:
+                return
 
     def _count(self, owner: Store, session_id: int, due: Condition, *trash: Condition) -> None:
         def rehearse(scope: Scope) -> None:
@@ -333,6 +341,8 @@ def write_for_good(store: Store, work: Callable[[Scope], R]) -> R:
             result = work(scope)
             if scope.dialect.single_writer and scope.has_table(search_terms.name):
                 scope.dialect.forget_deleted_terms(scope)
+        if store.joined and scope.after_commit:
+            _warn("unused media files stay in the object store until a purge after the commit")
         return result
 
     result = store.write(write)
