@@ -271,7 +271,7 @@ def test_a_backup_has_the_checkpoints_and_what_is_aside(chats):
     expected = list(graph.get_state_history(THREAD))
     chats.export_file(file, format="chatledger")
     chats.erase_owner()
-    chats.import_file(io.BytesIO(file.getvalue()))
+    chats.import_file(io.BytesIO(file.getvalue()), format="chatledger")
     assert list(agent(ChatLedgerSaver(chats)).get_state_history(THREAD)) == expected
     assert texts(chats.list_messages("s")) == ["reply 0", "2", "reply 1"]
 

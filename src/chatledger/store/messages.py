@@ -36,6 +36,7 @@ from chatledger.store.sessions import (
     find_session,
     lock_session,
     record_write,
+    require_whose,
     session_ids,
     to_session,
 )
@@ -224,6 +225,7 @@ class MessageMethods(BaseRepository):
         settings = self._store.database.settings
         if not settings.moves_media:
             raise InvalidInputError("say where media goes, with `media=` or CHATLEDGER_MEDIA")
+        require_whose(self._store, all_owners)
         moved = 0
         for owner in self._store.each_owner(all_owners):
             for session_id in session_ids(owner, true()):

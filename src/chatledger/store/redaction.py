@@ -27,7 +27,8 @@ from chatledger.models import Message
 from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, Int64, Text
 from chatledger.store.compaction import active_summary, settle
 from chatledger.store.conditions import Condition, after, of_session, session_has
-from chatledger.store.methods import BaseRepository, Id, SessionRef, writes
+from chatledger.store.methods import BaseRepository, Id, SessionRef, operation
+from chatledger.store.retention import write_for_good
 from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
 from chatledger.store.runs import forget_errors
 from chatledger.store.sessions import SessionRow, lock_session, record_write
@@ -41,7 +42,7 @@ _c = messages.c
 
 
 class RedactionMethods(BaseRepository):
-    @writes
+    @operation
     def redact_message(
         self,
         session: SessionRef,
@@ -59,19 +60,22 @@ class RedactionMethods(BaseRepository):
 
         The message or its session may be soft-deleted. A reply that is streaming is stopped.
         """
-        scope = self._scope
-        row = lock_session(scope, session, expected_version, include_deleted=True)
-        message = locked_message(scope, row.session_id, message_id, load_media=False)
-        for each_id in (message_id, *_repeats_of(scope, message)):
-            row = lock_session(scope, row.session_id, include_deleted=True)
-            each = locked_message(scope, row.session_id, each_id, load_media=False)
-            versions = _redact(scope, row, each, text)
-            first = min(versions, key=lambda version: version.message_id)
-            is_original = not first.inherited and is_thread(scope, row.session_id)
-            for version in versions:
-                for other, copy in _copies(scope, version, in_threads=is_original):
-                    _redact(scope, other, copy, text)
-        return locked_message(scope, row.session_id, message_id)
+
+        def redact(scope: Scope) -> Message:
+            row = lock_session(scope, session, expected_version, include_deleted=True)
+            message = locked_message(scope, row.session_id, message_id, load_media=False)
+            for each_id in (message_id, *_repeats_of(scope, message)):
+                row = lock_session(scope, row.session_id, include_deleted=True)
+                each = locked_message(scope, row.session_id, each_id, load_media=False)
+                versions = _redact(scope, row, each, text)
+                first = min(versions, key=lambda version: version.message_id)
+                is_original = not first.inherited and is_thread(scope, row.session_id)
+                for version in versions:
+                    for other, copy in _copies(scope, version, in_threads=is_original):
+                        _redact(scope, other, copy, text)
+            return locked_message(scope, row.session_id, message_id)
+
+        return write_for_good(self._store, redact)
 
 
 def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[Message]:

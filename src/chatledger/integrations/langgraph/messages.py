@@ -281,8 +281,9 @@ def _spelled(message: BaseMessage, keys: list[str] | None, rest: dict[str, Any])
     fields: dict[str, Any] = dict(message) | rest | {"type": "AIMessageChunk"}
     texts = {(c["id"], c["name"]): json.dumps(c["args"], default=str) for c in fields["tool_calls"]}
     texts |= {(c["id"], c["name"]): c["args"] for c in fields["invalid_tool_calls"]}
-    calls = [c | {"args": texts.get((c["id"], c["name"]))} for c in rest["tool_call_chunks"]]
-    return AIMessageChunk.model_construct(**fields | {"tool_call_chunks": calls})
+    calls = rest["tool_call_chunks"]
+    fields["tool_call_chunks"] = [c | {"args": texts.get((c["id"], c["name"]))} for c in calls]
+    return AIMessageChunk.model_construct(**fields)
 
 
 def _fields(value: Any) -> dict[str, Any]:
