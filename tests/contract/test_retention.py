@@ -117,7 +117,7 @@ def test_erasing_leaves_no_row_of_the_owner(root, empty_url, backend):
 
 @only_plain
 @pytest.mark.parametrize("hosts", [False, True])
-@pytest.mark.parametrize("call", ["erase_owner", "purge_session", "purge"])
+@pytest.mark.parametrize("call", ["erase_owner", "purge_session", "purge", "redact_message"])
 def test_what_is_deleted_for_good_leaves_sqlites_files(tmp_path, hosts, call):
     url = f"sqlite:///{tmp_path}/chat.db"
     with create_engine(url).connect() as connection:
@@ -125,9 +125,11 @@ def test_what_is_deleted_for_good_leaves_sqlites_files(tmp_path, hosts, call):
             connection.exec_driver_sql(f"PRAGMA {setting}").close()
     with Repository(connection.engine if hosts else url) as repo:
         repo.upgrade()
-        chat(repo, "passport ZX998 " * 2000)
-        arguments = {"purge_session": {"session": "chat"}, "purge": {"idle_for": timedelta(0)}}
-        getattr(repo, call)(**arguments.get(call, {}))
+        [stored] = chat(repo, "passport ZX998 " * 2000)
+        given = {"purge_session": ["chat"], "redact_message": ["chat", stored.message_id]}
+        getattr(repo, call)(
+            *given.get(call, []), **{"idle_for": DAY * 0} if call == "purge" else {}
+        )
         assert [file.name for file in tmp_path.iterdir() if b"ZX998" in file.read_bytes()] == []
     with connection.engine.connect() as again:
         settings = [again.scalar(text(f"PRAGMA {n}")) for n in ("secure_delete", "busy_timeout")]

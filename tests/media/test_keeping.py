@@ -197,7 +197,7 @@ def test_backups_and_history_files_carry_media(shelf):
     shelf.repo.export_file(backup, format="chatledger")
     shelf.repo.export_history("chat", history)
     shelf.repo.erase_owner()
-    shelf.repo.import_file(io.BytesIO(backup.getvalue()))
+    shelf.repo.import_file(io.BytesIO(backup.getvalue()), format="chatledger")
     shelf.repo.import_history(io.BytesIO(history.getvalue()), into="chat")
     assert {message.parts[1].data for message in shelf.repo.list_messages("chat")} == {
         b64(picture())

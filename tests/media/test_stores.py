@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing import get_context
@@ -34,9 +35,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("content-length", len(body))
         self.send_header("etag", '"1"')
         self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # The client has timed out.
+            self.wfile.write(body)
 
-    do_GET = do_PUT = do_POST = answer
+    do_GET = do_HEAD = do_PUT = do_POST = answer
 
     def log_message(self, *_):
         pass
@@ -116,14 +118,20 @@ def test_a_failure_names_its_cause(server):
                 assert not isinstance(raised.value, TransientError)
 
 
-def test_a_stalled_request_times_out_and_is_not_kept(server, monkeypatch):
+def test_a_stalled_upload_times_out_and_the_next_waits_without_a_lock(server, monkeypatch):
     monkeypatch.setattr("chatledger.db.objects.TIMEOUT_SECONDS", 1)
     monkeypatch.setattr("chatledger.db.objects.RETRIES", {"max_retries": 0})
     server.open.clear()
-    with opened(BUCKET) as repo:
+    with opened(BUCKET) as repo, ThreadPoolExecutor(1) as pool:
         with pytest.raises(TransientError, match="cannot be reached"):
-            chat(repo, photo())
-        assert repo.list_messages("chat") == []
+            chat(repo, photo(1))
+        monkeypatch.setattr("chatledger.db.objects.TIMEOUT_SECONDS", 120)
+        waiting = pool.submit(repo.append, "chat", photo(2))
+        assert [server.arrived.acquire(timeout=30) for _ in range(2)] == [True, True]
+        repo.append("chat", user("meanwhile"))
+        server.open.set()
+        waiting.result()
+        assert models(repo.list_messages("chat")) == [user("meanwhile"), photo(2)]
 
 
 def test_stalled_downloads_hold_no_connection_lock_or_executor_thread(server, empty_url, limit):

@@ -55,6 +55,8 @@ def owner_of(folder: str) -> str | None:
 class Objects:
     """An object store. No call stalls an event loop, or takes a thread of its executor."""
 
+    is_down = False  # Whether the latest call got no answer.
+
     def __init__(self, source: object) -> None:
         """`source` is a URL or an obstore store."""
         self._place = _open(source)
@@ -87,9 +89,13 @@ class Objects:
 
     def _call(self, work: Callable[..., R], *args: object) -> R:
         try:
-            return await_only(in_thread(work, *args)) if in_greenlet() else work(*args)
+            result = await_only(in_thread(work, *args)) if in_greenlet() else work(*args)
         except self._place.errors as error:  # Its text may quote a URL, and so a secret.
             fault = self._place.fault(error)
+        else:
+            self.is_down = False
+            return result
+        self.is_down = isinstance(fault, TransientError)
         raise fault
 
 

@@ -233,7 +233,11 @@ def store_media(
 
     rows = [detach(message, keep) for message in stored] if move else list(stored)
     used = {n: {r.media_id for r in references(m)} for n, m in enumerate(rows) if has_references(m)}
-    claims = read_claims(scope) if given and scope.settings.objects else None
+    claims = None
+    if given and (objects := scope.settings.objects):
+        if objects.is_down and scope.fetched == {}:
+            raise Detour(partial(_wait_for_answer, objects))
+        claims = read_claims(scope)
     sizes = {}
     for media_id in sorted(set(also).union(*used.values())):
         if media_id in given:
@@ -253,6 +257,16 @@ def store_media(
         statement = scope.dialect.upsert(media_uses)
         scope.connection.execute(statement, uses, execution_options=scope.options)
     return rows
+
+
+def _wait_for_answer(objects: Objects) -> dict[str, bool]:
+    """An upload must hold its locks. So during an outage, only the first waits with them."""
+    try:
+        objects.size(ObjectName(folder_of(""), "none", "none"))
+    except StorageError:
+        if objects.is_down:
+            raise
+    return {"answered": True}
 
 
 def replace_media(scope: Scope, message: Message) -> Message:
