@@ -175,6 +175,22 @@ def test_a_search_sends_no_unkeyed_hash_once_none_can_be_stored(tmp_path, was_pl
     assert f"{zlib.crc32(MARKER.encode()):08x}" not in repr(sent)
 
 
+def test_no_text_or_unkeyed_hash_stays_in_sqlites_files(tmp_path):
+    url, term = f"sqlite:///{tmp_path}/chat.db", f"{zlib.crc32(MARKER.encode()):08x}"
+
+    def in_files():
+        held = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+        return MARKER.encode() in held, term.encode() in held
+
+    with Repository(url) as plain, Repository(url, keys=[NEW]) as keyed:
+        plain.upgrade()
+        plain.enable_search_index()
+        chat(plain, *[f"{MARKER} " * 900] * 20)
+        assert in_files() == (True, True)
+        keyed.reencrypt()
+        assert in_files() == (False, False)
+
+
 def test_nothing_is_written_plain(root, connect, empty_url, media, tmp_path):
     root.enable_search_index()
     keyed = connect(empty_url, media=media, keys=[NEW])

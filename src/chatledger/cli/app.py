@@ -37,6 +37,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "index": schema.index,
         "distribute": schema.distribute,
         "move-media": retention.move_media,
+        "claim-media": retention.claim_media,
         "reencrypt": schema.reencrypt,
     },
 }

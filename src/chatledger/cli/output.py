@@ -27,6 +27,7 @@ _OPTIONS = {
     "attachment_bytes": "--attachment-bytes",
     "attachments=False": "--no-attachments",
     "branches": "--branches",
+    "for_owner": "--owner",
     "format": "--format",
     "keys": "CHATLEDGER_KEYS",
     "max_bytes": "--conversation-bytes",
@@ -36,6 +37,7 @@ _OPTIONS = {
     "owner_prefix": "--owner-prefix",
     "unpacked_bytes": "--unpacked-bytes",
     "variants": "--variants",
+    "variants=False": "--no-variants",
 }
 
 out = Console(markup=False, emoji=False, highlight=False)

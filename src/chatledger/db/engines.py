@@ -16,6 +16,10 @@ from chatledger.db.threads import idle
 from chatledger.errors import InvalidInputError
 
 _DIALECTS = {"sqlite": SQLite(), "postgresql": Postgres(), "mysql": MySQL(), "mariadb": MySQL()}
+_ASYNC_ONLY = {"aiosqlite", "asyncpg", "aiomysql", "asyncmy", "psycopg_async"}
+_BLANK_TLS_OPTION = re.compile(r"[?&](ssl[\w-]*|channel_binding)=?(?=&|$)")
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_inherited: list[Pool] = []
 
 
 def has_citus(scope: Scope) -> bool:
@@ -32,12 +36,6 @@ def dialect_named(name: str) -> Dialect:
     if name not in _DIALECTS:
         raise InvalidInputError(f"the database must be one of {', '.join(_DIALECTS)}")
     return _DIALECTS[name]
-
-
-_ASYNC_ONLY = {"aiosqlite", "asyncpg", "aiomysql", "asyncmy", "psycopg_async"}
-_BLANK_TLS_OPTION = re.compile(r"[?&](ssl[\w-]*|channel_binding)=?(?=&|$)")
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_inherited: list[Pool] = []
 
 
 def driver_url(given: str | URL, *, is_async: bool = False) -> URL:

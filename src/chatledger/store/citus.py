@@ -6,11 +6,12 @@ from pydantic import Field
 from sqlalchemy import text
 
 from chatledger.db.engines import has_citus
-from chatledger.db.schema import keys, metadata, search_terms, sessions
+from chatledger.db.schema import keys, media_claims, metadata, search_terms, sessions
 from chatledger.db.scope import Scope
 from chatledger.errors import InvalidInputError
 from chatledger.store.methods import BaseRepository, operation
 
+_SHARED = keys.name, media_claims.name  # Every owner looks into these.
 _IS_DISTRIBUTED = text(
     "SELECT 1 FROM pg_dist_partition WHERE logicalrelid = to_regclass(:name)"
     " AND (partmethod = 'h' OR repmodel = 't')"  # Sharded, or copied to every worker.
@@ -58,7 +59,7 @@ def _distribute(scope: Scope, shard_count: int | None) -> None:
         for name in local:
             leads = name == sessions.name
             scope.execute(
-                _REPLICATE if name == keys.name else _DISTRIBUTE,  # Every owner looks into it.
+                _REPLICATE if name in _SHARED else _DISTRIBUTE,
                 name=scope.quoted(name),
                 beside="default" if leads else scope.quoted(sessions.name),
                 shards=shard_count if leads else None,

@@ -36,7 +36,7 @@ from chatledger.errors import EncryptionError, InvalidInputError, LimitError, No
 from chatledger.store.conditions import Condition, of_session
 from chatledger.store.media import collect_media
 from chatledger.store.methods import BaseRepository, Progress, operation
-from chatledger.store.retention import finish_purges
+from chatledger.store.retention import finish_purges, write_for_good
 from chatledger.store.rows import (
     SEALED_JSON,
     SEALED_TEXTS,
@@ -83,7 +83,8 @@ class EncryptionMethods(BaseRepository):
             owners = store.each_owner(all_owners=True)
             # A fork can carry a reference to old media behind a pass, and its source be purged.
             if not found and not any(owner.read(_has_old_media, keyring) for owner in owners):
-                _finish(store, keyring)
+                collect_media(store, all_owners=True)
+                write_for_good(store, lambda scope: retire_others(scope, keyring))
                 return written
         raise EncryptionError(
             "some process still writes with another key first; change it, and retry"
@@ -130,13 +131,6 @@ def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[
     rows += _reseal_state(scope, keyring, session_id)
     rows += _reseal_runs(scope, keyring, session_id)
     return (rows, max(positions, default=start)) if rows else None
-
-
-def _finish(store: Store, keyring: Keyring) -> None:
-    collect_media(store, all_owners=True)
-    if store.read(Scope.has_table, search_terms.name):
-        store.write(store.database.dialect.forget_deleted_terms)
-    store.write(retire_others, keyring)
 
 
 def _lacks_header(column: Any, skipped: int, keyring: Keyring) -> Condition:
