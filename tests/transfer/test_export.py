@@ -13,6 +13,8 @@ from chatledger import (
     InvalidInputError,
     Message,
     NotFoundError,
+    OpaquePart,
+    TextPart,
     ToolCall,
 )
 from chatledger.transfer.data_sets import PROVIDERS
@@ -218,3 +220,12 @@ def test_an_export_never_replaces_its_database(connect, tmp_path):
     with pytest.raises(InvalidInputError, match="database itself"):
         repo.export_file(tmp_path, format="history")
     assert texts(repo, "s") == ["a"]
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_a_providers_summary_does_not_stand_beside_its_messages(local, format):
+    summary = OpaquePart(provider="anthropic", data={"type": "compaction", "content": "gist"})
+    later = ChatMessage(role="assistant", parts=[summary, TextPart(text="answer")])
+    chat(local, "s", "question", REPLY, "question", later)
+    line = exported(local, format)
+    assert [line.count(word) for word in (b"question", b"answer", b"gist")] == [2, 1, 0]

@@ -13,7 +13,7 @@ from chatledger.errors import ConflictError
 from chatledger.models import Session
 from chatledger.models.messages import Int64, JsonObject, Key, Owner, Text, has_references
 from chatledger.store.conditions import ON_LINE, VISIBLE, Condition, after, of_session
-from chatledger.store.media import with_media
+from chatledger.store.media import lock_media, with_media
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, writes
 from chatledger.store.retention import is_referred_to, remove_session
 from chatledger.store.rows import (
@@ -64,6 +64,7 @@ class CopyMethods(BaseRepository):
         source = lock_session(scope, session)
         if key:  # A graph would start on it with no state.
             refuse_on_thread(scope, source)
+        lock_media(scope, source.session_id)
         copied = [of_session(source.session_id), ON_LINE, VISIBLE]
         if end := at and line_outline(scope, source.session_id, at):
             copied.append(~after(place_of(end)))
@@ -116,6 +117,7 @@ class CopyMethods(BaseRepository):
             if is_referred_to(source, session_id):  # A cascade would follow the original.
                 raise ConflictError("a row of another table refers to the session; remove it first")
             moved = insert_session(target, to_session({**row._mapping, "key": key or row.key}))
+            lock_media(source, session_id)
             copy_messages(source, target, moved, of_session(session_id))
             put_asides(target, session_id, read_asides(source, session_id, locked=True))
             put_runs(target, session_id, read_runs(source, session_id, locked=True))

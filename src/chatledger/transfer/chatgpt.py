@@ -26,6 +26,7 @@ from chatledger.transfer.conversations import (
     Node,
     Unfolding,
     as_text,
+    check_messages,
     dicts,
     digest,
     message_of,
@@ -56,6 +57,7 @@ def decode(record: Json, unfolding: Unfolding) -> Conversation:
     mapping = record.get("mapping")
     if not isinstance(mapping, dict) or not all(isinstance(n, dict) for n in mapping.values()):
         raise FormatError("mapping should be an object of nodes")
+    check_messages(sum(bool(n.get("message")) for n in mapping.values()), unfolding.most_messages)
     chat_id = record.get("conversation_id") or record.get("id")
     session = session_of(NAME, record, chat_id, (*_KEYS, "safe_urls"))
     listed_by = {

@@ -46,6 +46,7 @@ _NO_PARENT = "00000000-0000-4000-8000-000000000000"
 
 def decode(record: Json, unfolding: Unfolding) -> Conversation:
     wires = objects(record.get("chat_messages"), "chat_messages")
+    check_messages(len(wires), unfolding.most_messages)
     session = session_of(NAME, record, record.get("uuid"), _KEYS)
     if all(isinstance(wire.get("index"), int) for wire in wires):
         wires = sorted(wires, key=lambda wire: wire["index"])

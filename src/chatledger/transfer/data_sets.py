@@ -214,12 +214,14 @@ def encode_request(
     finished = [message for message in messages if message.status == "complete"]
     if skip_truncated:
         finished = [message for message in finished if message.finish_reason != "length"]
+    is_imported = (session.key or "").startswith(BY_CONTENT)
+    if not is_imported:
+        finished = [*_without_providers_summaries(finished)]
     turns = _without_partial_results(_joined(finished))
     if left := _left_behind(session, format_name):
         warn(f"{format_name} cannot carry another format's {', '.join(left)}")
     # A line that was imported without a reply, as those of evaluation files are, stays as it was.
-    is_whole = not left and len(turns) == len(messages)
-    is_as_imported = is_whole and (session.key or "").startswith(BY_CONTENT)
+    is_as_imported = is_imported and not left and len(turns) == len(messages)
     replies = (message for message in turns if message.role == "assistant")
     if not is_as_imported and all(is_blank(reply) or reply.is_summary for reply in replies):
         if messages:
@@ -261,6 +263,18 @@ def _left_behind(session: Session, format_name: str) -> list[str]:
     }
     keys -= {"id", "title", "model", *child(session.extras, format_name)}
     return ["tool definitions" if key == "tools" else ascii(key[:40]) for key in sorted(keys)]
+
+
+def _without_providers_summaries(messages: list[Message]) -> Iterator[Message]:
+    """One that follows a reply repeats it, and would pass for the model's own words."""
+    follows_reply = False
+    for message in messages:
+        parts = [part for part in message.parts if not (follows_reply and part.is_summary)]
+        if len(parts) == len(message.parts):
+            yield message
+        elif not is_blank(rest := message.model_copy(update={"parts": parts})):
+            yield rest
+        follows_reply |= message.role == "assistant"
 
 
 def _joined(messages: list[Message]) -> list[Message]:

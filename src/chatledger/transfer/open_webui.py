@@ -50,6 +50,7 @@ _ATTRIBUTE = re.compile(r'\s(\w+)="([^"]*)"')
 def decode(record: Json, unfolding: Unfolding) -> Conversation:
     chat = child(record, "chat") or record
     wires = _by_id(chat)
+    check_messages(len(wires), unfolding.most_messages)
     fields = {"created_at": chat.get("timestamp")} | without(chat) | without(record)
     fields |= filled(id=record.get("id") or chat.get("id"))
     settings = fields["params"] = without(child(chat, "params"))
