@@ -57,7 +57,8 @@ def store_conversation(scope: Scope, chat: Conversation) -> list[ImportEntry]:
 
 def _edits(scope: Scope, key: str) -> dict[_Key, Message]:
     """The messages that were edited or redacted in a chat's session or in its forks."""
-    c, edits = sessions.c, {}
+    c = sessions.c
+    edits: dict[_Key, Message] = {}
     query = select(c.session_id, c.key).where(owned(sessions), starts_with(c.key, key))
     for session_id, name in scope.execute(query).all():
         if name == key or name.startswith(f"{key}/"):
