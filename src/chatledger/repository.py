@@ -18,6 +18,7 @@ from chatledger.store.compaction import CompactionMethods
 from chatledger.store.context import ContextMethods
 from chatledger.store.copies import CopyMethods
 from chatledger.store.encryption import EncryptionMethods
+from chatledger.store.following import FollowMethods
 from chatledger.store.live_runs import LiveRunMethods
 from chatledger.store.media import MediaMethods
 from chatledger.store.messages import MessageMethods
@@ -52,6 +53,7 @@ class Methods(
     SidebarMethods,
     AppendMethods,
     StreamMethods,
+    FollowMethods,
     LiveRunMethods,
     RunMethods,
     MessageMethods,

@@ -4,14 +4,16 @@ import asyncio
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from sqlalchemy import Pool, event
 
-from chatledger import AsyncRepository, ConflictError, InvalidInputError, Message, Usage
+from chatledger import AsyncRepository, ConflictError, Delta, InvalidInputError, Message, Usage
 from tests.contract.helpers import chat
+from tests.databases import execute
 from tests.formats.events import events_of, researched
+from tests.storage.statements import recorded
 
 
 def follow(repo, message, **options):
@@ -212,3 +214,64 @@ def test_200_followers_get_everything_and_leave_the_connections_to_the_writer(ur
         event.remove(Pool, "checkin", returned)
     assert texts == {whole}
     assert max(most) <= 3  # Two followers and the writer.
+
+
+def test_the_writers_own_repository_hands_over_what_is_not_yet_saved(repo, connect, url):
+    chat(repo)
+    other = connect(url).for_owner(repo.owner)
+    with repo.stream_message("chat", save_interval=60) as reply:
+        following = repo.follow_message("chat", reply.message.message_id, poll_interval=60)
+        next(following)
+        reply.add_text("Unsaved")
+        seen = next(following)
+        assert (seen.text, other.list_messages("chat")[0].text) == ("Unsaved", "")
+        # As after a kill, the database has less than the cursor stands for.
+        resumed = follow(other, reply.message, cursor=seen.cursor)
+        assert next(resumed).text == ""
+        reply.add_text(", and more")
+    assert joined(list(resumed))[0] == joined(list(following))[0] == ", and more"
+
+
+def test_a_follower_in_another_process_tells_the_writer_to_save_sooner(repo, connect, url, limit):
+    limit(sign_of_life_seconds=0.02)
+    chat(repo)
+    with repo.stream_message("chat") as reply:
+        following = follow(connect(url).for_owner(repo.owner), reply.message)
+        next(following)
+        reply.add_text("a")
+        assert next(following).text == "a"
+        marked = f"SELECT followed FROM chatledger_messages WHERE owner = '{repo.owner}'"
+        assert execute(url, marked) == [(True,)]
+    assert reply.message.status == "complete"
+
+
+def test_the_followers_of_many_owners_replies_and_runs_share_their_polls(url, run):
+    async def until_the_end(items):
+        return [item.end async for item in items if isinstance(item, Delta)][-1]
+
+    async def scenario():
+        async with AsyncRepository(url) as root, AsyncExitStack() as blocks:
+            views = [root.for_owner(uuid.uuid4().hex) for _ in range(12)]
+            followers = []
+            for view in views:
+                await view.create_session(key="chat")
+                [reply] = await view.append("chat", Message(role="assistant", status="streaming"))
+                await view.record_run("chat", "run")
+                blocks.push_async_callback(view.record_run, "chat", "run", status="complete")
+                blocks.push_async_callback(view.delete_message, "chat", reply.message_id)
+                followers += [
+                    view.follow_message("chat", reply.message_id),
+                    view.follow_run("chat"),
+                ]
+            for follower in followers:
+                await anext(follower)
+            with recorded() as statements:
+                ends = asyncio.gather(*map(until_the_end, followers))
+                while len(statements) < 6:
+                    await asyncio.sleep(0.01)
+            await blocks.aclose()
+            return await ends, statements
+
+    ends, statements = run(scenario())
+    assert ends == ["deleted", "complete"] * 12
+    assert all(statement[0].count(" OR ") >= 11 for statement in statements)

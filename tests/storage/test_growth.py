@@ -5,6 +5,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from sqlalchemy import StaticPool, create_engine
 
 from chatledger import Message, Repository, metadata
 from chatledger.store import retention, words
@@ -197,3 +198,20 @@ def test_finds_within_words_are_not_each_checked_in_python(query, filler, monkey
     assert not words.matches(text, phrases)
     assert words.snippet(f"ß {text} {query}!", phrases[0]).endswith(f"{query}!")
     assert len(checked) < 300
+
+
+def test_a_branch_behind_ten_times_the_compactions_does_ten_times_the_work():
+    def steps(compactions):
+        engine, counted = create_engine("sqlite://", poolclass=StaticPool), []
+        with Repository(engine) as repo:
+            repo.upgrade()
+            [first] = chat(repo, "first")
+            for _ in range(compactions):
+                *_, kept = repo.append("chat", *[user("q")] * 50)
+                repo.compact_messages("chat", "S", before=kept.message_id)
+            with engine.connect() as connection:
+                connection.connection.set_progress_handler(lambda: counted.append(1), 100)
+            repo.branch("chat", first.message_id)
+        return len(counted)
+
+    assert steps(50) < 13 * steps(5)

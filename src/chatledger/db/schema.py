@@ -402,6 +402,8 @@ messages = Table(
     Column("kept_through", BigInteger),
     # The run that wrote it. A sub-agent's messages have their run's id in `line` too.
     *_required(BigInteger, "run_id", default="0"),
+    # Another process follows this reply, so its writer saves sooner.
+    *_required(Boolean, "followed", default="false"),
     PrimaryKeyConstraint(
         "owner", "session_id", "position", "tiebreak", name="chatledger_messages_pk"
     ),

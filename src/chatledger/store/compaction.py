@@ -293,13 +293,13 @@ def retire_summaries(scope: Scope, row: SessionRow) -> None:
     set_columns(scope, *retired, compacted_at=row.compacted_at)
 
 
-def settle(scope: Scope, row: SessionRow) -> int:
+def settle(scope: Scope, row: SessionRow, *within: Condition) -> int:
     """Leave at most one summary active, with all archived messages ahead of it.
 
     To be called when a summary has come or gone, or a message has come back. Returns the session's
-    latest stamp.
+    latest stamp. `within` is the start of the session, where only that can have changed.
     """
-    here = of_session(row.session_id)
+    here = and_(of_session(row.session_id), *within)
     while True:
         active = outlines(scope, here, ACTIVE)[::-1]
         summary = next((found for found in active[::-1] if found.is_summary), None)
@@ -311,7 +311,7 @@ def settle(scope: Scope, row: SessionRow) -> int:
         return int(row.compacted_at)
     if (through := summary.kept_through) is None:
         through = _last_instruction(scope, row, active)
-    set_columns(scope, here, is_kept(through), ARCHIVED, compacted_at=0)
+    set_columns(scope, of_session(row.session_id), is_kept(through), ARCHIVED, compacted_at=0)
     ahead = ahead_of(place_of(summary))
     if outlines(scope, here, ACTIVE, ahead, ~is_kept(through), last=1):
         return archive(scope, row, ahead, through)

@@ -49,7 +49,7 @@ from chatledger.models.messages import (
     well_formed,
     with_approval,
 )
-from chatledger.store import rows, streams
+from chatledger.store import following, rows, streams
 from chatledger.store.appending import append_carefully, place_in
 from chatledger.store.conditions import (
     ON_LINE,
@@ -64,6 +64,7 @@ from chatledger.store.conditions import (
     starts_with,
     write_cursor,
 )
+from chatledger.store.following import Waiter
 from chatledger.store.methods import (
     BaseRepository,
     Id,
@@ -393,6 +394,24 @@ def _messages_of(scope: Scope, run: Any, *which: Condition) -> list[Message]:
     return [message for page in found for message, _ in page]
 
 
+@cache
+def _running_among(count: int) -> Select[Any]:
+    named = following.any_of(runs, count, "owner", "session_id", "run_id")
+    is_alive = _r.status == "running", _r.alive_until >= bindparam("now", type_=BigInteger)
+    version = select(sessions.c.version).where(_beside(sessions, across=True)).scalar_subquery()
+    return select(_r.owner, _r.session_id, _r.run_id, version).where(named, *is_alive)
+
+
+def _versions(scope: Scope, keys: list[tuple[Any, ...]]) -> dict[tuple[Any, ...], int]:
+    """The session's version, for each of these runs that is running."""
+    count, parameters = following.numbered(keys)
+    found = scope.execute(_running_among(count), now=now_ms(), **parameters)
+    return {tuple(row[:3]): row[3] for row in found}
+
+
+_QUIET_RUNS = following.SharedPoll(_versions)
+
+
 @dataclass
 class _Follower:
     """Its place is the position up to which all is `done`, and the `marks` in the next reply."""
@@ -411,7 +430,7 @@ class _Follower:
             for message in news:
                 yield from self._items_of(message)
             if not news:
-                streams.wait_to_poll(self.store, self.interval)
+                self._wait()
             try:
                 news = self._poll()
             except NotFoundError:
@@ -419,14 +438,21 @@ class _Follower:
                 return
         yield self._delta(end=self._run.status)
 
+    def _wait(self) -> None:
+        """Until the session is written to, or the run is no longer running."""
+        key = self.store.owner, self._run.session_id, self.run_id
+        while _QUIET_RUNS.wait(self.store, Waiter(key), self.interval) == self._version:
+            pass
+
     def _poll(self) -> list[Message]:
         def look(scope: Scope) -> tuple[Any, Run, list[rows.Placed]]:
+            self._version = find_session(scope, self.session).version
             # The run first, so that one that has ended has no messages beyond these.
             found = _latest(scope, self.session, self.run_id)
             new = written_by(found), _c.position > self.done, VISIBLE
             return found, _to_run(scope, found), next(rows.pages(scope, *new, locked=False), [])
 
-        with streams.polling(self.store):
+        with following.polling(self.store):
             found, self._run, page = self.store.read(look)
         self.run_id, self.session = found.run_id, found.session_id
         _store_ends(self.store, [found])
@@ -435,7 +461,7 @@ class _Follower:
     def _items_of(self, message: Message) -> Iterator[Delta | Message]:
         finished: Message | None = message
         if message.role == "assistant":
-            for new in streams.follow_reply(self.store, message, self.marks, self.interval):
+            for new in following.follow_reply(self.store, message, self.marks, self.interval):
                 self.marks, finished = read_cursor(new.cursor, 4), new.message
                 if new.text or new.reasoning:
                     yield self._delta(message.message_id, new.text, new.reasoning)

@@ -1,4 +1,4 @@
-"""Streaming: a reply is saved while it arrives, and any process can follow it or stop it.
+"""Streaming: a reply is saved while it arrives, and any process can stop it.
 
 Its deltas are stored as numbered batches, so that none is rewritten, and at the end the whole
 message takes their place. The text is either in the row or in its batches: while it has batches,
@@ -7,12 +7,12 @@ the row's body is blank, and whatever writes the body deletes them in the same t
 
 import threading
 import time
-import zlib
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from copy import deepcopy
-from itertools import count
 from typing import Annotated, Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from pydantic import Field, TypeAdapter
 from pydantic_core import to_json
@@ -20,7 +20,7 @@ from sqlalchemy import and_, bindparam, case, false, literal_column, select
 
 from chatledger.db.schema import deltas, escape, messages, runs, sessions
 from chatledger.db.scope import IS_PLAIN, OWNER, Scope, in_session, now_ms, now_us
-from chatledger.db.store import Store, Turn, repeating, sleep
+from chatledger.db.store import Store, repeating, sleep
 from chatledger.db.threads import awaited, exit_stack, uninterrupted
 from chatledger.errors import (
     ChatLedgerError,
@@ -35,7 +35,7 @@ from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.assembling import Assembler, Deltas, sequel_key
 from chatledger.formats.shared.edits import edited_fields
 from chatledger.formats.shared.outcome import give_ids, raised_error
-from chatledger.models import ChatMessage, Delta, Message, Source, Status, TextPart, Usage
+from chatledger.models import ChatMessage, Message, Source, Status, TextPart, Usage
 from chatledger.models.messages import (
     MAX_INT64,
     STOPPED,
@@ -55,31 +55,23 @@ from chatledger.store.conditions import (
     in_live_session,
     is_message,
     of_session,
-    read_cursor,
-    write_cursor,
 )
 from chatledger.store.methods import (
     BaseRepository,
     Id,
     SessionRef,
     awaited_as,
-    awaited_items,
     operation,
 )
 from chatledger.store.rows import (
     BODY,
     MESSAGE_ID,
     SESSION_ID,
-    SILENCE_MS,
-    by_id,
-    fetch,
-    fetch_by_name,
     from_stored_text,
     inline_bytes,
     locked_message,
     no_such_message,
     outlines,
-    read_message,
     rewrite,
     set_columns,
     to_stored_text,
@@ -155,10 +147,10 @@ class Reply:
             raise InvalidInputError("final: expected one ChatMessage, with the role assistant")
         self._writer.final = final and checked(TypeAdapter(ChatMessage), final, "final")
 
-    def _add(self, add: Callable[..., None], *delta: Any) -> None:
+    def _add(self, add: Callable[..., Any], *delta: Any, words: tuple[str, str] = ("", "")) -> None:
         if self._writer.assembler:
             raise InvalidInputError("a stream with a `format` takes events, through `feed`")
-        self._writer.add(lambda: add(*delta[:-1], self._writer.admit(delta[-1])))
+        self._writer.add(lambda: add(*delta[:-1], self._writer.admit(delta[-1])) or words)
 
 
 class MessageStream(Reply):
@@ -170,20 +162,21 @@ class MessageStream(Reply):
         if not assembler:
             raise InvalidInputError("`feed` needs the provider's name: stream_message(…, format=…)")
 
-        def add() -> None:
+        def add() -> tuple[str, str]:
             added = assembler.feed(event)
             fresh.add_reasoning(self._writer.admit(added.reasoning))
             fresh.add_text(self._writer.admit(added.text))
+            return added.text, added.reasoning
 
         self._writer.add(add)
 
     def add_text(self, delta: str | None) -> None:
         """Add visible text."""
-        self._add(self._writer.fresh.add_text, delta)
+        self._add(self._writer.fresh.add_text, delta, words=(delta or "", ""))
 
     def add_reasoning(self, delta: str | None) -> None:
         """Add reasoning."""
-        self._add(self._writer.fresh.add_reasoning, delta)
+        self._add(self._writer.fresh.add_reasoning, delta, words=("", delta or ""))
 
     def add_tool_call(
         self,
@@ -247,7 +240,7 @@ class StreamMethods(BaseRepository):
             key: A name for the message. One that is in use raises `ConflictError`.
             metadata: The host's own data, which the block can change.
             expected_version: Raise `ConflictError` unless the session is at this version.
-            save_interval: Others see a delta within this many seconds.
+            save_interval: Others see a delta within this many seconds; a follower, sooner.
         """
         draft = blank_reply(model, name, key, metadata)
 
@@ -284,33 +277,6 @@ class StreamMethods(BaseRepository):
                 break
         return store.write(_stop, message.session_id, message_id, None, False)
 
-    @awaited_as(awaited_items)
-    def follow_message(
-        self,
-        session: SessionRef,
-        message_id: Id,
-        *,
-        cursor: str | None = None,
-        poll_interval: Seconds = 0.1,
-        abandoned_after: Seconds = 30,
-    ) -> Iterator[Delta]:
-        """Yield a reply's text and reasoning as they are saved. The last delta has an `end`.
-
-        The first delta comes at once, with all that there is so far. No connection is held between
-        polls. A reply that has ended gives one delta.
-
-        Args:
-            session: The session's id or key.
-            message_id: The reply.
-            cursor: That of the last delta received, to go on after it.
-            poll_interval: Seconds between looks at the database.
-            abandoned_after: Seconds without a sign of life, after which the writer counts as dead.
-                Keep it well above five, the time between a writer's signs of life.
-        """
-        marks = read_cursor(cursor, 4) if cursor else (0, 0, 0, 0)
-        follower = _Follower(session, message_id, abandoned_after, with_sequel=True)
-        yield from _follow(self._store, follower, marks, poll_interval)
-
 
 def blank_reply(model: str, name: str, key: str | None, metadata: dict[str, Any] | None) -> Message:
     named: dict[str, Any] = {"model": model, "name": name, "key": key, "metadata": metadata or {}}
@@ -331,6 +297,8 @@ def streaming(
     """Fill the reply that `start` stores, during a `with` block."""
     started = store.write(lambda scope: (start(scope), scope.dialect.largest_row(scope)))
     writer = Writer(store, *started, interval, format and ASSEMBLERS[format]())
+    if not store.joined:
+        WRITERS[store.database, store.owner, started[0].session_id, started[0].message_id] = writer
     reply = MessageStream(writer, deepcopy(writer.message.metadata))
     try:
         try:
@@ -354,7 +322,10 @@ def _finish(writer: "Writer", status: Status, metadata: dict[str, Any]) -> None:
     try:
         valid = checked(_METADATA, metadata, "metadata")
     finally:  # Metadata that cannot be stored must not cost the reply.
-        writer.finish(status, valid)
+        try:
+            writer.finish(status, valid)
+        finally:
+            writer.heard.close()
 
 
 def _patience(message: Message) -> float:
@@ -380,6 +351,7 @@ def _stop(
 
 SIGN_OF_LIFE_SECONDS = 5.0  # The longest time between saves, even with nothing to save.
 
+FOLLOWED_SECONDS = 0.1  # The longest that a delta waits for a save while another process follows.
 _SHORTEST_NAP = 0.02
 _ROW_MARGIN = 64 * 1024  # Bytes for a row's other columns, and the statement around them.
 _SAVED = ChatMessage.model_fields.keys() - {"usage"} | Usage.model_fields.keys()
@@ -388,6 +360,44 @@ _EDITABLE = "content", "parts", "reasoning_content", "tool_calls", "name"
 
 class Stopped(BaseException):
     """Leaves a stopped reply's block. Like a cancellation, it passes `except Exception`."""
+
+
+class Heard:
+    """A reply's words in memory, for the followers of its writer's own repository."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[str, str]] = []  # Of text and of reasoning.
+        self.is_open = True
+        self._listeners: deque[Callable[[], None]] = deque()
+
+    def add(self, words: tuple[str, str]) -> None:
+        if self.is_open and any(words):
+            self.pieces.append(words)
+            self._wake()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._wake()
+
+    def words(self) -> list[str]:
+        """The text and the reasoning so far, less half of a surrogate pair at the end."""
+        joined = ["".join(column) for column in zip(("", ""), *self.pieces, strict=True)]
+        return [well_formed(t[:-1] if "\ud800" <= t[-1:] <= "\udbff" else t) for t in joined]
+
+    def listen(self, wake: Callable[[], None], known: int) -> None:
+        """Call `wake` once there are more than `known` pieces, or there will be no more."""
+        self._listeners.append(wake)
+        if len(self.pieces) > known or not self.is_open:
+            self._wake()
+
+    def _wake(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._listeners.popleft()()
+
+
+# The replies that this process is writing, by database, owner, session and id.
+WRITERS: WeakValueDictionary[tuple[object, str, int, int], "Writer"] = WeakValueDictionary()
 
 
 class Writer:
@@ -405,6 +415,8 @@ class Writer:
         self.sequel: list[Message] = []
         self.assembler = assembler
         self.fresh = Deltas()  # Not yet in a batch.
+        self.heard = Heard()
+        self._is_followed = False
         self.usage: Usage | None = None
         self.final: ChatMessage | None = None
         self.error = ""  # The provider's, if its SDK has raised it.
@@ -425,19 +437,22 @@ class Writer:
         self._gathering = threading.Lock()  # Never held while waiting, so it suits tasks too.
         self._saving = threading.Lock()  # Only ever tried: a delta does not wait for the timer.
 
-    def add(self, add: Callable[[], None]) -> None:
+    def add(self, add: Callable[[], tuple[str, str]]) -> None:
+        """`add` gives the text and the reasoning that it has added."""
         with self._gathering:
             if self.ended:
                 raise InvalidInputError("the stream has ended")
             self._leave_if_over()
             was_saved = not (self.fresh or self._unsaved)
-            add()
+            words = add()
         if fault := self._fault:
             self._fault = None
+            self.heard.close()
             raise fault
         if time.monotonic() - self._saved_at >= self._interval:
             self._try_to_save(was_saved)
         self._leave_if_over()
+        self.heard.add(words)
 
     def _leave_if_over(self) -> None:
         if self.stopped:
@@ -539,7 +554,10 @@ class Writer:
         values = {n: new for n, new in known.items() if new and new != getattr(self.message, n)}
 
         def save(scope: Scope) -> int:
-            at = add_batches(scope, self.message, self._saved_count + 1, self._unsaved, values)
+            given = self.message, self._saved_count + 1, self._unsaved, values
+            at, is_followed = add_batches(scope, *given, self._is_followed)
+            if is_followed:
+                self._is_followed, self._interval = True, min(self._interval, FOLLOWED_SECONDS)
             self._tell_run(scope)
             return at
 
@@ -576,6 +594,7 @@ class Writer:
         metadata: dict[str, Any] | None,
         was_saved: bool = False,
     ) -> None:
+        self.heard.close()  # Something has come between, which only the database can tell.
         drafts = self._drafts(said)
         if status != "streaming":
             add_costs(self._store.database.settings, drafts)
@@ -669,133 +688,6 @@ def _merged(stored: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) ->
     return kept | {key: value for key, value in new.items() if key not in old or old[key] != value}
 
 
-# How many followers of one repository may ask at once. More of them poll less often, and so leave
-# the other connections, and most of the process's time, to writers.
-_AT_ONCE = 2
-
-
-def polling(store: Store) -> Turn:
-    return Turn(store.database.reader, _AT_ONCE, store.database.is_async, key=store.database)
-
-
-def wait_to_poll(store: Store, seconds: float) -> None:
-    if store.joined:  # It would hold its connection, and might never see the writer's commits.
-        raise InvalidInputError("what is in progress cannot be followed in a transaction")
-    sleep(store, seconds)
-
-
-def follow_reply(
-    store: Store, reply: Message, marks: Sequence[int], interval: float
-) -> Iterator[Delta]:
-    """The deltas of a run's reply, which has just been read."""
-    if reply.status == "streaming":
-        follower = _Follower(
-            reply.session_id, reply.message_id, SILENCE_MS / 1000, with_sequel=False
-        )
-        yield from _follow(store, follower, marks, interval)
-    else:
-        yield _delta(reply, reply.text, reply.reasoning, marks, reply.status)
-
-
-def _follow(
-    store: Store, follower: "_Follower", marks: Sequence[int], interval: float
-) -> Iterator[Delta]:
-    for poll in count():
-        with polling(store):
-            end = store.read(follower.look)
-        delta = _delta(follower.message, follower.text, follower.reasoning, marks, end)
-        if end or delta.text or delta.reasoning or not poll:
-            marks = read_cursor(delta.cursor, 4)
-            yield delta
-        if end:
-            return
-        wait_to_poll(store, interval)
-
-
-def _delta(reply: Message, text: str, reasoning: str, marks: Sequence[int], end: Any) -> Delta:
-    """What a reply's text and reasoning have gained since a cursor's `marks`."""
-    text, text_mark = _rest(text, *marks[:2])
-    reasoning, reasoning_mark = _rest(reasoning, *marks[2:])
-    cursor, last = (
-        write_cursor(*text_mark, *reasoning_mark),
-        reply if end not in ("", "deleted") else None,
-    )
-    return Delta(reply.message_id, text, reasoning, cursor, end, last)
-
-
-def _rest(whole: str, length: int, checksum: int) -> tuple[str, tuple[int, int]]:
-    """What follows the text that a cursor stands for: nothing, if an edit has replaced that."""
-    if len(whole) <= length or zlib.crc32(whole[:length].encode()) != checksum:
-        return "", (length, checksum)
-    return whole[length:], (len(whole), zlib.crc32(whole[length:].encode(), checksum))
-
-
-class _Follower:
-    """A reply's text so far. While that grows by batches, only the new ones are read."""
-
-    message: Message
-
-    def __init__(
-        self, session: int | str, message_id: int, abandoned_after: float, *, with_sequel: bool
-    ) -> None:
-        self.text = self.reasoning = ""
-        self._with_sequel = with_sequel
-        self._named = session, message_id
-        self._patience_ms = abandoned_after * 1000
-        self._gathered, self._last = Deltas(), 0
-        self._seen: object = None
-
-    def look(self, scope: Scope) -> Any:
-        """Catch up, and return how the reply has ended, if it has."""
-        if self._seen is None:
-            self.message = read_message(scope, *self._named, include_deleted=True, load_media=True)
-            self._seen = ()
-        # The last known batch is read again: if it has gone, the text has moved into the row.
-        progress = read_progress(scope, self.message, self._last)
-        if not progress or progress.deleted_at:
-            return self._deleted()
-        is_silent = now_ms() - progress.updated_at > self._patience_ms
-        is_live = progress.status == "streaming" and not is_silent
-        if is_live and progress.batches and not progress.usage_stale:
-            self._gather(progress.batches)
-        elif not is_live or progress != self._seen:
-            self._seen = progress
-            return self._read_whole(scope, is_silent)
-        return ""
-
-    def _gather(self, batches: dict[int, str]) -> None:
-        if new := [batch for seq, batch in batches.items() if seq > self._last]:
-            for batch in new:
-                self._gathered.add_batch(batch)
-            fields, self._last = self._gathered.fields(), max(batches)
-            self.text, self.reasoning = fields["content"], fields["reasoning_content"]
-
-    def _read_whole(self, scope: Scope, is_silent: bool) -> str:
-        session_id, message_id = self.message.session_id, self.message.message_id
-        found = fetch(scope, by_id(False), session=session_id, wanted=message_id)
-        if not found or found[0].deleted_at:
-            return self._deleted()
-        self.message = found[0]
-        said = [m for m in (self.message, *self._sequel(scope)) if m.role == self.message.role]
-        self.text = "\n".join(filter(None, (message.text for message in said)))
-        self.reasoning = "\n".join(filter(None, (message.reasoning for message in said)))
-        if self.message.status == "streaming":
-            return "abandoned" if is_silent else ""
-        return self.message.status
-
-    def _sequel(self, scope: Scope) -> Iterator[Message]:
-        for number in count(1) if self._with_sequel and self.message.status == "complete" else ():
-            key = sequel_key(self.message.message_id, number)
-            found = fetch_by_name(scope, self.message.session_id, [key], locked=False).values()
-            if not found:
-                return
-            yield from (message for message in found if not message.deleted_at)
-
-    def _deleted(self) -> str:
-        self.text = self.reasoning = ""
-        return "deleted"
-
-
 _c = messages.c
 _d = deltas.c
 _s = sessions.c
@@ -814,7 +706,10 @@ _NEWS = (
 )
 _IS_OPEN = and_(_c.status == literal_column("'streaming'"), _c.usage_stale == false())
 _UNDISTURBED = messages.update().where(
-    is_message(SESSION_ID, MESSAGE_ID), _IS_OPEN, _c.finish_reason == literal_column("''")
+    is_message(SESSION_ID, MESSAGE_ID),
+    _IS_OPEN,
+    _c.finish_reason == literal_column("''"),
+    _c.followed == bindparam("is_followed"),
 )
 _UNDISTURBED_AND_PLAIN = _UNDISTURBED.where(IS_PLAIN)
 # `lock_session` and `touch` in one short statement, since a reply may be saved hundreds of times.
@@ -850,12 +745,18 @@ def read_progress(scope: Scope, message: Message, first: int) -> Progress | None
 
 
 def add_batches(
-    scope: Scope, message: Message, first: int, batches: Sequence[str], values: dict[str, Any]
-) -> int:
+    scope: Scope,
+    message: Message,
+    first: int,
+    batches: Sequence[str],
+    values: dict[str, Any],
+    is_followed: bool,
+) -> tuple[int, bool]:
     """Store batches from number `first` on, set the row's `values`, and return its `updated_at`.
 
     Returns 0, and stores neither, if the reply has been edited, stopped or purged. With no batches,
-    this is only a sign of life, and does not count as a write to the session.
+    this is only a sign of life, and does not count as a write to the session. Also returns whether
+    another process follows the reply, which takes a second statement only when that has changed.
     """
     now, session_id = now_us(), message.session_id
     if batches:
@@ -863,12 +764,16 @@ def add_batches(
         scope.execute(_TOUCH, session=session_id, place=message.position, **times)
     named = {"session": session_id, "wanted": message.message_id}
     statement = _UNDISTURBED if scope.settings.keyring else _UNDISTURBED_AND_PLAIN
-    if not scope.execute(statement, updated_at=now // 1000, **named, **values).rowcount:
-        return 0
+    for followed in (is_followed, not is_followed):
+        given = {"updated_at": now // 1000, "is_followed": followed, **named, **values}
+        if scope.execute(statement, **given).rowcount:
+            break
+    else:
+        return 0, is_followed
     for seq, batch in enumerate(batches, first):
         body = to_stored_text(scope, batch)
         scope.dialect.check_size(scope, {"body": [body]})
         scope.execute(
             _INSERT, session_id=session_id, message_id=message.message_id, seq=seq, body=body
         )
-    return now // 1000
+    return now // 1000, followed

@@ -183,7 +183,9 @@ def branch(
     row = lock_session(scope, session, version)
     first = _spoken(line_outline(scope, row.session_id, message_id))
     refuse_on_thread(scope, row)
-    return to_session(record_write(scope, row, edited=_branch_at(scope, row, first)))
+    edited = _branch_at(scope, row, first)
+    stamp = settle(scope, row) if edited else row.compacted_at
+    return to_session(record_write(scope, row, edited=edited, compacted_at=stamp))
 
 
 def switch_variant(
@@ -356,7 +358,7 @@ def _undo(scope: Scope, row: SessionRow, summary: Any) -> Any:
     set_columns(scope, named, line=summary.message_id, compacted_at=_FLIPPED)
     if stamp:
         unarchive(scope, row, stamp, ahead)
-    settle(scope, row)
+        settle(scope, row, ahead)
     earlier = active_summary(scope, row)
     numbers = summary.kept_through, summary.position, earlier.message_id if earlier else 0
     _add_entry(

@@ -48,6 +48,7 @@ COLUMNS: dict[tuple[str, str], tuple[Any, str | None]] = {
     (SESSIONS, "written_at"): (sa.BigInteger(), "0"),
     (MESSAGES, "kept_through"): (sa.BigInteger(), None),
     (MESSAGES, "run_id"): (sa.BigInteger(), "0"),
+    (MESSAGES, "followed"): (sa.Boolean(), "false"),
 }
 # The new tables, each with its key and its columns. The owner leads both. "?" allows NULL.
 TABLES: dict[str, tuple[str, dict[str, Any]]] = {

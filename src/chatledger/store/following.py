@@ -1,0 +1,367 @@
+"""Following a reply: from its writer's memory where that is at hand, or else from the database.
+
+The database has the last word. A follower looks at it every `poll_interval` either way, and all
+followers of one repository share that look.
+"""
+
+import asyncio
+import threading
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import (
+    CompoundSelect,
+    Table,
+    and_,
+    bindparam,
+    null,
+    or_,
+    select,
+    union_all,
+)
+from sqlalchemy.util.concurrency import await_only
+
+from chatledger.db.schema import deltas, messages, sessions
+from chatledger.db.scope import Scope, now_ms
+from chatledger.db.store import Database, Store, Turn, sleep
+from chatledger.errors import (
+    ChatLedgerError,
+    InvalidInputError,
+    StorageError,
+)
+from chatledger.formats.shared.assembling import Deltas, sequel_key
+from chatledger.models import Delta, Message
+from chatledger.store.conditions import (
+    VISIBLE,
+    Condition,
+    is_message,
+    read_cursor,
+    write_cursor,
+)
+from chatledger.store.methods import (
+    BaseRepository,
+    Id,
+    SessionRef,
+    awaited_as,
+    awaited_items,
+)
+from chatledger.store.rows import (
+    SILENCE_MS,
+    by_id,
+    fetch,
+    fetch_by_name,
+    from_stored_text,
+    read_message,
+    set_columns,
+)
+from chatledger.store.sessions import ZERO
+from chatledger.store.streams import WRITERS, Progress, Seconds, read_progress
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# How many followers of one repository may ask at once. More of them ask less often, and so leave
+# the other connections, and most of the process's time, to writers.
+_AT_ONCE = 2
+
+_IN_ONE_STATEMENT = 512  # Replies or runs. SQLite nests at most 1000 conditions.
+_SHORTEST_PAUSE = 0.01  # Between deltas from memory, each of which checks all the text before it.
+
+_c, _d, _s = messages.c, deltas.c, sessions.c
+
+
+class FollowMethods(BaseRepository):
+    @awaited_as(awaited_items)
+    def follow_message(
+        self,
+        session: SessionRef,
+        message_id: Id,
+        *,
+        cursor: str | None = None,
+        poll_interval: Seconds = 0.1,
+        abandoned_after: Seconds = 30,
+    ) -> Iterator[Delta]:
+        """Yield a reply's text and reasoning as they come. The last delta has an `end`.
+
+        The first delta comes at once, with all that there is so far. No connection is held between
+        polls. A reply that has ended gives one delta. If this repository writes the reply, its text
+        comes at once, before it is saved.
+
+        Args:
+            session: The session's id or key.
+            message_id: The reply.
+            cursor: That of the last delta received, to go on after it.
+            poll_interval: Seconds between looks at the database.
+            abandoned_after: Seconds without a sign of life, after which the writer counts as dead.
+                Keep it well above five, the time between a writer's signs of life.
+        """
+        marks = read_cursor(cursor, 4) if cursor else (0, 0, 0, 0)
+        follower = _Follower(session, message_id, abandoned_after, with_sequel=True)
+        yield from _follow(self._store, follower, marks, poll_interval)
+
+
+def follow_reply(
+    store: Store, reply: Message, marks: Sequence[int], interval: float
+) -> Iterator[Delta]:
+    """The deltas of a run's reply, which has just been read."""
+    if reply.status == "streaming":
+        follower = _Follower(
+            reply.session_id, reply.message_id, SILENCE_MS / 1000, with_sequel=False
+        )
+        yield from _follow(store, follower, marks, interval)
+    else:
+        yield _delta(reply, reply.text, reply.reasoning, marks, reply.status)
+
+
+def _follow(
+    store: Store, follower: "_Follower", marks: Sequence[int], interval: float
+) -> Iterator[Delta]:
+    with polling(store):
+        end = store.read(follower.look)
+    looked_at, reply = time.monotonic(), follower.message
+    writer = WRITERS.get((store.database, store.owner, reply.session_id, reply.message_id))
+    if not (end or writer or store.joined):
+        with suppress(StorageError):  # As on a read-only connection. The writer just saves later.
+            named = is_message(reply.session_id, reply.message_id), ~_c.followed
+            store.write(lambda scope: set_columns(scope, *named, followed=True))
+    for poll in count():
+        is_heard = writer and writer.heard.is_open and follower.is_growing and not end
+        heard = writer.heard if writer and is_heard else None
+        known = heard and len(heard.pieces)
+        words = heard.words() if heard else (follower.text, follower.reasoning)
+        delta = _delta(follower.message, words[0], words[1], marks, end)
+        if end or delta.text or delta.reasoning or not poll:
+            marks = read_cursor(delta.cursor, 4)
+            yield delta
+        if end:
+            return
+        waiter = Waiter[Any, Any]((store.owner, reply.session_id, reply.message_id, follower.last))
+        if heard:
+            sleep(store, _SHORTEST_PAUSE)
+            heard.listen(waiter.wake, known or 0)
+        seen = _REPLIES.wait(store, waiter, looked_at + interval - time.monotonic())
+        if seen is None and heard and heard.is_open and time.monotonic() < looked_at + interval:
+            continue
+        if not (seen and follower.take(seen)):
+            with polling(store):
+                end = store.read(follower.look)
+        looked_at = time.monotonic()
+
+
+def _delta(reply: Message, text: str, reasoning: str, marks: Sequence[int], end: Any) -> Delta:
+    """What a reply's text and reasoning have gained since a cursor's `marks`."""
+    text, text_mark = _rest(text, *marks[:2])
+    reasoning, reasoning_mark = _rest(reasoning, *marks[2:])
+    cursor, last = (
+        write_cursor(*text_mark, *reasoning_mark),
+        reply if end not in ("", "deleted") else None,
+    )
+    return Delta(reply.message_id, text, reasoning, cursor, end, last)
+
+
+def _rest(whole: str, length: int, checksum: int) -> tuple[str, tuple[int, int]]:
+    """What follows the text that a cursor stands for: nothing, if an edit has replaced that."""
+    if len(whole) <= length or zlib.crc32(whole[:length].encode()) != checksum:
+        return "", (length, checksum)
+    return whole[length:], (len(whole), zlib.crc32(whole[length:].encode(), checksum))
+
+
+class _Follower:
+    """A reply's text so far. While that grows by batches, only the new ones are read."""
+
+    message: Message
+
+    def __init__(
+        self, session: int | str, message_id: int, abandoned_after: float, *, with_sequel: bool
+    ) -> None:
+        self.text = self.reasoning = ""
+        self._with_sequel = with_sequel
+        self._named = session, message_id
+        self._patience_ms = abandoned_after * 1000
+        self._gathered, self.last = Deltas(), 0
+        self._seen: object = None
+        self.is_growing = False  # Whether all its text is in batches, as its writer gave it.
+
+    def look(self, scope: Scope) -> Any:
+        """Catch up, and return how the reply has ended, if it has."""
+        if self._seen is None:
+            self.message = read_message(scope, *self._named, include_deleted=True, load_media=True)
+            self._seen = ()
+        # The last known batch is read again: if it has gone, the text has moved into the row.
+        progress = read_progress(scope, self.message, self.last)
+        if not progress or progress.deleted_at:
+            return self._deleted()
+        is_silent = now_ms() - progress.updated_at > self._patience_ms
+        is_live = progress.status == "streaming" and not is_silent
+        self.is_growing = is_live and not progress.usage_stale
+        if self.take(progress):
+            return ""
+        self._seen = progress
+        return self._read_whole(scope, is_silent)
+
+    def take(self, progress: Progress) -> bool:
+        """Catch up from a reply's progress alone. False if that takes a look at its row."""
+        if progress.status != "streaming" or now_ms() - progress.updated_at > self._patience_ms:
+            return False
+        if progress.batches and not progress.usage_stale:
+            self._gather(progress.batches)
+            return True
+        return progress == self._seen
+
+    def _gather(self, batches: dict[int, str]) -> None:
+        if new := [batch for seq, batch in batches.items() if seq > self.last]:
+            for batch in new:
+                self._gathered.add_batch(batch)
+            fields, self.last = self._gathered.fields(), max(batches)
+            self.text, self.reasoning = fields["content"], fields["reasoning_content"]
+
+    def _read_whole(self, scope: Scope, is_silent: bool) -> str:
+        session_id, message_id = self.message.session_id, self.message.message_id
+        found = fetch(scope, by_id(False), session=session_id, wanted=message_id)
+        if not found or found[0].deleted_at:
+            return self._deleted()
+        self.message = found[0]
+        said = [m for m in (self.message, *self._sequel(scope)) if m.role == self.message.role]
+        self.text = "\n".join(filter(None, (message.text for message in said)))
+        self.reasoning = "\n".join(filter(None, (message.reasoning for message in said)))
+        if self.message.status == "streaming":
+            return "abandoned" if is_silent else ""
+        return self.message.status
+
+    def _sequel(self, scope: Scope) -> Iterator[Message]:
+        for number in count(1) if self._with_sequel and self.message.status == "complete" else ():
+            key = sequel_key(self.message.message_id, number)
+            found = fetch_by_name(scope, self.message.session_id, [key], locked=False).values()
+            if not found:
+                return
+            yield from (message for message in found if not message.deleted_at)
+
+    def _deleted(self) -> str:
+        self.text = self.reasoning = ""
+        return "deleted"
+
+
+def polling(store: Store) -> Turn:
+    return Turn(store.database.reader, _AT_ONCE, store.database.is_async, key=store.database)
+
+
+@dataclass(eq=False)
+class Waiter(Generic[K, V]):
+    """A follower that waits for the news of `key`, or to be woken without any."""
+
+    key: K
+    news: Future[V | None] = field(default_factory=Future)
+
+    def wake(self, news: V | None = None) -> None:
+        with suppress(InvalidStateError):
+            self.news.set_result(news)
+
+
+class SharedPoll(Generic[K, V]):
+    """The first follower whose time is up asks the database for all who wait with it."""
+
+    def __init__(self, read: Callable[[Scope, list[K]], dict[K, V]]) -> None:
+        self._read, self._lock = read, threading.Lock()
+        self._waiting: WeakKeyDictionary[Database, set[Waiter[K, V]]] = WeakKeyDictionary()
+
+    def wait(self, store: Store, waiter: Waiter[K, V], seconds: float) -> V | None:
+        """What the database says within about so many seconds. None if the caller must look."""
+        if store.joined:  # It would hold its connection, and might never see the writer's commits.
+            raise InvalidInputError("what is in progress cannot be followed in a transaction")
+        with self._lock:
+            self._waiting.setdefault(store.database, set()).add(waiter)
+        try:
+            _wait(store, waiter.news, max(seconds, 0))
+        finally:
+            with self._lock:
+                waiting = self._waiting[store.database]
+                is_untaken = waiter in waiting
+                waiting.discard(waiter)
+        if is_untaken and not waiter.news.done():
+            with self._lock:
+                served, self._waiting[store.database] = self._waiting[store.database], set()
+            self._poll(store, [waiter, *served])
+        _wait(store, waiter.news, None)
+        return waiter.news.result()
+
+    def _poll(self, store: Store, served: list[Waiter[K, V]]) -> None:
+        keys = list({waiter.key for waiter in served})
+        found: dict[K, V] = {}
+        try:
+            for start in range(0, len(keys), _IN_ONE_STATEMENT):
+                # Each then looks for itself, so that a fault reaches only those it concerns.
+                with suppress(ChatLedgerError), polling(store):
+                    found |= store.read(self._read, keys[start : start + _IN_ONE_STATEMENT])
+        finally:
+            for waiter in served:
+                waiter.wake(found.get(waiter.key))
+
+
+def _wait(store: Store, future: Future[Any], seconds: float | None) -> None:
+    if future.done():
+        return
+    if store.database.is_async:
+        await_only(asyncio.wait([asyncio.wrap_future(future)], timeout=seconds))
+    else:
+        wait([future], seconds)
+
+
+def any_of(table: Table, count: int, *names: str, more: str = "") -> Condition:
+    """The rows with one of so many keys, as `numbered` gives them. `more` is a lower bound."""
+
+    def one(number: int) -> Condition:
+        same = [table.c[name] == bindparam(f"k{i}_{number}") for i, name in enumerate(names)]
+        return and_(*same, *[table.c[more] >= bindparam(f"k{len(names)}_{number}")] if more else [])
+
+    return or_(*map(one, range(count)))
+
+
+def numbered(keys: Sequence[tuple[Any, ...]]) -> tuple[int, dict[str, Any]]:
+    """A count for `any_of`, and its parameters. Counts are powers of two, so statements are few."""
+    count = 1 << (len(keys) - 1).bit_length()
+    padded = enumerate([*keys, *[keys[0]] * (count - len(keys))])
+    return count, {f"k{i}_{number}": value for number, key in padded for i, value in enumerate(key)}
+
+
+@cache
+def _news_of(count: int) -> CompoundSelect[Any]:
+    """Rows of owner, session, message and number. A batch's number is above 0, and has its body."""
+    reply, none = ("owner", "session_id", "message_id"), ZERO
+    is_growing = _c.status == "streaming", ~_c.usage_stale, _c.finish_reason == "", VISIBLE
+    return union_all(
+        select(*_d[reply], _d.seq, none, _d.body).where(any_of(deltas, count, *reply, more="seq")),
+        select(*_c[reply], none, _c.updated_at, null()).where(
+            any_of(messages, count, *reply), *is_growing
+        ),
+        select(*_s[reply[:2]], none, none, none, null()).where(
+            any_of(sessions, count, *reply[:2]), _s.deleted_at + ZERO == ZERO
+        ),
+    )
+
+
+def _read_replies(scope: Scope, keys: list[tuple[Any, ...]]) -> dict[tuple[Any, ...], Progress]:
+    """The progress of those replies that nobody has ended, edited or deleted."""
+    count, parameters = numbered(keys)
+    rows: dict[tuple[Any, ...], dict[int, Any]] = defaultdict(dict)
+    for *reply, seq, updated_at, body in scope.execute(_news_of(count), **parameters):
+        text = body and from_stored_text(replace(scope, owner=reply[0]), body)
+        rows[tuple(reply)][seq] = text if seq else updated_at
+    return {
+        key: Progress(
+            "streaming", False, 0, own[0], {n: own[n] for n in sorted(own) if n >= max(key[3], 1)}
+        )
+        for key in keys
+        if 0 in (own := rows[key[:3]]) and rows[*key[:2], 0]
+    }
+
+
+_REPLIES = SharedPoll(_read_replies)
