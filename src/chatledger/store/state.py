@@ -3,21 +3,30 @@
 A stored value starts with a byte that says its kind.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 from sqlalchemy import BigInteger, Executable, Insert, Select, bindparam, func, select, text
 
 from chatledger.db.keys import required
 from chatledger.db.schema import sessions, state
-from chatledger.db.scope import Dialect, Scope, in_session, now_ms, plain_sql, refuse_without_keys
+from chatledger.db.scope import (
+    Dialect,
+    Scope,
+    in_session,
+    now_ms,
+    owned,
+    plain_sql,
+    refuse_without_keys,
+)
 from chatledger.errors import InvalidInputError
 from chatledger.formats.checkpoints import PREFIX
 from chatledger.models.messages import MAX_INT64, Int64, Key, Owner
 from chatledger.store.conditions import PAGE_SIZE, live_session_id, starts_with
-from chatledger.store.methods import BaseRepository, SessionRef, StateValue, operation, reads
+from chatledger.store.methods import BaseRepository, Id, SessionRef, StateValue, operation, reads
 from chatledger.store.sessions import (
     check_version,
     current_read,
@@ -25,6 +34,8 @@ from chatledger.store.sessions import (
     lock_session,
     put_columns,
 )
+
+T = TypeVar("T")
 
 OF_OWNER = 0  # The session id under which an owner's own state is kept.
 _BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
@@ -173,7 +184,7 @@ def is_thread(scope: Scope, session_id: int) -> bool:
     return bool(scope.scalars(current_read(scope, query.limit(1))))
 
 
-def _batches(names: list[str]) -> list[list[str]]:
+def _batches(names: list[T]) -> list[list[T]]:
     return [names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE)]
 
 
@@ -225,6 +236,21 @@ class StateMethods(BaseRepository):
         if session and not found:
             check_version(find_session(self._scope, session), expected_version)
         return found
+
+    @reads
+    def get_states(self, ids: Sequence[Id], *, prefix: Owner = "") -> dict[int, dict[str, Any]]:
+        """`get_state` for many sessions at once, by their ids. One without any is left out."""
+        scope, found = self._scope, defaultdict[int, dict[str, Any]](dict)
+        is_live = select(sessions.c.session_id).where(
+            in_session(sessions, state.c.session_id), sessions.c.deleted_at == 0
+        )
+        query = select(state.c.session_id, state.c.name, state.c.value).order_by(state.c.name)
+        query = query.where(owned(state), is_live.exists())
+        query = query.where(starts_with(state.c.name, prefix)) if prefix else query
+        for batch in _batches(sorted(set(ids))):
+            for of, name, value in scope.execute(query.where(state.c.session_id.in_(batch))):
+                found[of][name] = decode_value(scope, value)
+        return dict(found)
 
 
 def _check_versioned(session: int | str | None, expected_version: int | None) -> None:
