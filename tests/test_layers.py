@@ -86,7 +86,7 @@ def public_names(module):
 def unit(module):
     """The adapter that a module belongs to, or else its top-level package."""
     package, name, *_ = *module.split("."), ""
-    name = name.removesuffix("_messages").replace("langgraph", "langchain")
+    name = name.removesuffix("_messages").removesuffix("_runs").replace("langgraph", "langchain")
     return name if package == "integrations" else package
 
 
