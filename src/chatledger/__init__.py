@@ -47,6 +47,7 @@ from chatledger.models import (
 from chatledger.repository import Repository
 from chatledger.store.live_runs import AsyncLiveRun, LiveRun
 from chatledger.store.streams import AsyncMessageStream, MessageStream
+from chatledger.store.turns import Turn
 from chatledger.transfer.conversations import ImportEntry, ImportLimits, ImportReport
 from chatledger.transfer.history_format import HistoryFile
 
@@ -102,6 +103,7 @@ __all__ = [
     "ToolCall",
     "ToolCalls",
     "TransientError",
+    "Turn",
     "Usage",
     "UsageTotal",
     "estimate_tokens",

@@ -31,6 +31,7 @@ from chatledger.store.sessions import SessionMethods
 from chatledger.store.sidebar import SidebarMethods
 from chatledger.store.state import StateMethods
 from chatledger.store.streams import StreamMethods
+from chatledger.store.turns import TurnMethods
 from chatledger.store.usage import UsageMethods
 from chatledger.store.variants import VariantMethods
 from chatledger.transfer.exporting import ExportMethods
@@ -57,6 +58,7 @@ class Methods(
     LiveRunMethods,
     RunMethods,
     MessageMethods,
+    TurnMethods,
     RedactionMethods,
     MediaMethods,
     VariantMethods,

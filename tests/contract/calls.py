@@ -11,7 +11,7 @@ from tests.contract.helpers import assistant, calling, chat, result, system, use
 
 # Calls that reach no rows of their own, and calls that an owner's view refuses.
 PLUMBING = {"upgrade", "close", "for_owner", "owner", "using", "transaction"}
-ROOT_ONLY = {"distribute", "reencrypt", "move_session", "enable_search_index"}
+ROOT_ONLY = {"distribute", "reencrypt", "move_session", "enable_search_index", "claim_media"}
 HISTORY = b'{"version": 1, "messages": [{"message": {"content": "imported"}}]}'
 JSONL = b'{"messages": [{"role": "user", "content": "imported"}]}'
 
@@ -70,6 +70,7 @@ def naming_calls(repo, session, message_id, plan):
         "record_run": lambda: repo.record_run(session, "recorded", status="failed", error="secret"),
         "get_message": lambda: repo.get_message(session, message_id),
         "list_messages": lambda: repo.list_messages(session, after=message_id, variants=True),
+        "list_turns": lambda: repo.list_turns(session, last=2, before=message_id, variants=True),
         "list_compacted_messages": lambda: repo.list_compacted_messages(session),
         "get_context": lambda: repo.get_context(session, max_messages=6),
         "plan_compaction": lambda: repo.plan_compaction(session, keep_turns=1),

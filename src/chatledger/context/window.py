@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from math import ceil, inf
 from operator import itemgetter
@@ -103,6 +104,7 @@ class Window:
     step: int = 1
     max_bytes: int | None = None
     gives_way: bool = False  # Whether a latest round that is too large shrinks or goes.
+    instructions: str = ""
     filled: float = field(default=0, init=False)  # The share of the budget that too few rows took.
     # Keyed by id(); holding the message keeps that id from being reused.
     _measured: dict[int, tuple[ChatMessage, int, int]] = field(default_factory=dict, init=False)
@@ -110,8 +112,10 @@ class Window:
     def of_whole(self, entries: Sequence[Entry], edited_through: int = 0) -> Context:
         """The context of a session, given all its active messages."""
         head, rest = split_head(entries)
-        fixed, blocks = self._each(head), to_blocks(rest, self.unanswered)
+        fixed, blocks = self._head(head), to_blocks(rest, self.unanswered)
         if self.thinking == "auto":
+            if self._asked and (turns := starts(blocks, "user")):
+                edited_through = max(edited_through, blocks[turns[-1]].position - 1)
             untrimmed = without_stale_thinking(fixed + blocks, edited_through)
             if self.fitting_from(untrimmed, []) == 0:
                 return self._context(untrimmed, [])
@@ -133,7 +137,7 @@ class Window:
         if blocks[0].role != "user":
             partial = blocks.pop(0)  # It may have begun before the rows that were read.
             landmarks += [entry for entry in partial.entries if entry.message.holds_summary]
-        if self.fitting_from(blocks, self._detached(self._each(head))) == 0:
+        if self.fitting_from(blocks, self._detached(self._head(head))) == 0:
             limits = self.max_tokens, self.max_messages, self.max_bytes
             used = zip(self._size(blocks), limits, strict=True)
             self.filled = max((amount / most for amount, most in used if most), default=0)
@@ -169,7 +173,7 @@ class Window:
 
     def _cut(self, head: Sequence[Entry], blocks: list[Block]) -> Context:
         """Keep the latest whole turns or, if not even one fits, its prompt and latest rounds."""
-        fixed = _Fixed(self._detached(self._each(head)), *_latest_summary(blocks))
+        fixed = _Fixed(self._detached(self._head(head)), *_latest_summary(blocks))
         turns = starts(blocks, "user")
         start = self._first_kept(blocks, turns, fixed)
         if start is not None:
@@ -220,6 +224,19 @@ class Window:
         # Positions never change, so this boundary stays put until the window outgrows it.
         boundary = ceil(blocks[least - 1].position / self.step) * self.step if least else 0
         return next((i for i in choices if blocks[i].position > boundary), choices[-1])
+
+    @cached_property
+    def _asked(self) -> ChatMessage | None:
+        is_blank = not self.instructions.strip()
+        return None if is_blank else ChatMessage(role="system", content=self.instructions)
+
+    def _head(self, head: Sequence[Entry]) -> list[Block]:
+        """The head, with this request's instructions between the stored ones and the summary."""
+        if not self._asked:
+            return self._each(head)
+        stored = list(takewhile(lambda entry: not entry.is_summary, head))
+        asked = Entry(0, stored[-1].position if stored else 0, "complete", False, self._asked)
+        return self._each([*stored, asked, *head[len(stored) :]])
 
     def _each(self, entries: Sequence[Entry]) -> list[Block]:
         return [block for entry in entries for block in to_blocks([entry], self.unanswered)]

@@ -44,6 +44,7 @@ from chatledger.errors import LimitError
 from chatledger.formats.shared.notes import unpin
 from chatledger.models import ChatMessage, Message, Usage
 from chatledger.models.messages import MAX_INT64, Int64, has_references, has_usage, trusted
+from chatledger.models.messages import Text as Prose
 from chatledger.store.conditions import (
     UNARCHIVED,
     VISIBLE,
@@ -86,6 +87,7 @@ class ContextMethods(BaseRepository):
         self,
         session: SessionRef,
         *,
+        instructions: Prose = "",
         max_tokens: Int64 | None = None,
         max_messages: Int64 | None = None,
         max_bytes: Int64 | None = None,
@@ -97,6 +99,10 @@ class ContextMethods(BaseRepository):
         step: Annotated[Int64, Field(ge=1)] = 1,
     ) -> Context:
         """The instructions, the summary and the latest whole turns that fit, as a valid request.
+
+        `instructions` are for this request alone: a system message after the stored ones, which
+        counts towards the limits. They may differ from turn to turn, so `thinking="auto"` then
+        keeps only the latest turn's thinking.
 
         Media becomes a short note outside the latest `keep_media` turns, and where it would exceed
         `max_bytes`. A tool result beyond `max_result_tokens` keeps only its start and end. With any
@@ -110,7 +116,7 @@ class ContextMethods(BaseRepository):
         scope = self._scope
         trimming = Trimming(max_bytes, keep_media, max_result_tokens, count_tokens, step)
         limits = max_tokens, max_messages, count_tokens, unanswered, thinking, step, max_bytes
-        window = Window(*limits, gives_way=trimming.is_asked)
+        window = Window(*limits, gives_way=trimming.is_asked, instructions=instructions)
         reader = Reader(scope, window, trimming)
         size = _first_read(max_tokens, max_messages, max_bytes)
         sends_all = size == MAX_INT64 and not trimming.is_asked

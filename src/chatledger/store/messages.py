@@ -35,6 +35,7 @@ from chatledger.store.sessions import (
     SessionRow,
     find_session,
     lock_session,
+    new_metadata,
     record_write,
     require_whose,
     session_ids,
@@ -143,6 +144,7 @@ class MessageMethods(BaseRepository):
         name: Text | None = None,
         status: Status | None = None,
         metadata: JsonObject | None = None,
+        merge_metadata: JsonObject | None = None,
         touch: bool = True,
         expected_version: Int64 | None = None,
     ) -> Message:
@@ -162,6 +164,7 @@ class MessageMethods(BaseRepository):
             name: The new name of the speaker or tool.
             status: "complete", "streaming" or "interrupted".
             metadata: The host's own data, replaced whole.
+            merge_metadata: Only these keys of the metadata, set atomically. None deletes one.
             touch: False leaves the session's `updated_at`, and so its place in the listing and its
                 idle time.
             expected_version: Raise `ConflictError` unless the session is at this version.
@@ -177,7 +180,7 @@ class MessageMethods(BaseRepository):
             changes["usage_stale"] = True
         if status not in (None, message.status):
             changes["status"], edited = status, True
-        if metadata is not None:
+        if (metadata := new_metadata(message.metadata, metadata, merge_metadata)) is not None:
             changes["metadata"] = metadata
         record_write(scope, row, edited=edited and not message.compacted_at, quiet=not touch)
         return rewrite(scope, row, message, changes)

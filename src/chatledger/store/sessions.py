@@ -264,32 +264,28 @@ class SessionMethods(BaseRepository):
         provider: Int64 | None = None,
         model: Text | None = None,
         metadata: JsonObject | None = None,
+        merge_metadata: JsonObject | None = None,
         touch: bool = True,
         expected_version: Int64 | None = None,
     ) -> Session:
         """Change the fields that are given.
 
-        `metadata` is replaced whole, but for the keys by which an adapter lists the session.
+        `metadata` is replaced whole. `merge_metadata` sets only the keys that it names, atomically,
+        and None deletes one. Neither removes the keys by which an adapter lists the session.
 
         With `touch=False` the session keeps its `updated_at`, and so its place in the listing and
         its idle time. Its version still rises.
         """
         scope = self._scope
-        given = {
-            "key": key,
-            "title": title,
-            "provider": provider,
-            "model": model,
-            "metadata": metadata,
-        }
+        given = {"key": key, "title": title, "provider": provider, "model": model}
         changes: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
-        scope.settings.check_bytes(len(to_json(changes)), "this session")
         row = lock_session(scope, session, expected_version)
-        if metadata is not None:
+        if (metadata := new_metadata(row.metadata, metadata, merge_metadata)) is not None:
             labels = {name: row.metadata[name] for name in _LABELS if name in row.metadata}
             changes["metadata"] = labels | metadata
+        scope.settings.check_bytes(len(to_json(changes)), "this session")
         check_size(scope, changes)
         return to_session(record_write(scope, row, quiet=not touch, **changes))
 
@@ -308,6 +304,17 @@ class SessionMethods(BaseRepository):
         return to_session(
             record_write(self._scope, row, deleted_at=0) if row.deleted_at else row._mapping
         )
+
+
+def new_metadata(
+    stored: dict[str, Any], whole: dict[str, Any] | None, merge: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """What an update's `metadata` and `merge_metadata` leave, or None if it has neither."""
+    if merge is None:
+        return whole
+    if whole is not None:
+        raise InvalidInputError("give `metadata` or `merge_metadata`, not both")
+    return {k: v for k, v in (stored | merge).items() if v is not None or k not in merge}
 
 
 def require_whose(store: Store, all_owners: bool) -> None:
