@@ -1,8 +1,6 @@
-"""Appending. The usual case takes the fewest statements; any doubt falls to the careful path.
+"""Appending: giving new messages their positions, ids and costs, and storing them.
 
-Giving new messages their positions and ids, and storing them, in the fewest statements.
-
-Fixing a reply's cost as it is stored.
+The usual case takes the fewest statements; any doubt falls to the careful path.
 """
 
 import warnings
