@@ -139,7 +139,7 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
     session, message = lines["session"], lines["message"]
     assert lines["chatledger_backup"] == backup.VERSION
     assert {*lines["aside"], "owner", "session_id"} == set(tables.asides.c.keys())
-    assert {*session, "indexed", "written_at"} == set(tables.sessions.c.keys())
+    assert {*session, "indexed", "indexed_through", "written_at"} == set(tables.sessions.c.keys())
     assert {*message, "owner", "session_id"} == {*Message.model_fields, "tiebreak"} - {"variants"}
     pieces = [*message["parts"], *message["tool_calls"]]
     by_reference = {"media_id", "size"}  # A backup holds the bytes.

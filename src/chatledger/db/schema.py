@@ -348,10 +348,12 @@ sessions = Table(
     *_required(BigInteger, "compacted_at"),
     # Messages up to this position may follow history that has changed since they were written.
     *_required(BigInteger, "edited_through"),
-    # Whether the full-text index holds all of this session's messages.
+    # Whether `search_terms` has entries of this session.
     *_required(Boolean, "indexed"),
     # When the row was made or its state last set. Either ends idleness, but leaves `updated_at`.
     *_required(BigInteger, "written_at", default="0"),
+    # The derived index covers the messages up to this position. An append leaves it behind.
+    *_required(BigInteger, "indexed_through", default="0"),
     PrimaryKeyConstraint("owner", "session_id", name="chatledger_sessions_pk"),
     _index("sessions_key", "owner key", "key IS NOT NULL", unique=True),
     _index("sessions_recent", "owner deleted_at activity session_id", "deleted_at = 0"),
@@ -523,6 +525,9 @@ media_uses = _table(
     "session_id message_id media_id",
     *_required(BigInteger, "session_id", "message_id"),
     *_required(String(64), "media_id"),
+    # An upload that no message has taken is a use under the session id 0, with its time for
+    # `message_id`. Only such a use has a MIME type, which is encrypted like text.
+    Column("mime_type", LONG_TEXT),
     Index(PREFIX + "media_uses_id", "owner", "media_id"),
 )
 
@@ -532,8 +537,19 @@ media_claims = _table("media_claims", "holder mark", *_required(String(16), "hol
 # The ids of the keys that have encrypted this database, all under the owner "".
 keys = _table("keys", "key_id", *_required(String(16), "key_id"))
 
+# Derived data: the words and vectors of what was said in one stretch of a session's positions.
+segments = _table(
+    "segments",
+    "session_id segment",
+    *_required(BigInteger, "session_id", "segment"),
+    # Whether an edit has voided `words`, and whether `model` has embedded all of its messages.
+    *_required(Boolean, "stale", "embedded"),
+    *_required(EXACT_NAME, "model"),
+    *_required(BYTES, "words", "vectors"),
+)
+
 # What goes with a session when it is purged, besides its messages.
-SESSION_TABLES = asides, deltas, runs, state
+SESSION_TABLES = asides, deltas, runs, segments, state
 
 # Derived data that exists only once search is indexed, so no revision makes it.
 search_terms = Table(

@@ -254,7 +254,7 @@ def _step(
     if not scope.execute(sessions.update().where(this_session, due).values(claim)).rowcount:
         return None
     row = scope.execute(current_read(scope, _select(session_id))).one()
-    with _overwriting(scope):
+    with overwriting(scope):
         count, unused = remove(scope, row, size, *trash)
         if not trash and (size is None or count < size):
             for table in (*SESSION_TABLES, sessions):
@@ -337,7 +337,7 @@ def write_for_good(store: Store, work: Callable[[Scope], R]) -> R:
     """Run a write, and leave nothing of what it removes in SQLite's files or full-text index."""
 
     def write(scope: Scope) -> R:
-        with _overwriting(scope):
+        with overwriting(scope):
             result = work(scope)
             if scope.dialect.single_writer and scope.has_table(search_terms.name):
                 scope.dialect.forget_deleted_terms(scope)
@@ -352,7 +352,7 @@ def write_for_good(store: Store, work: Callable[[Scope], R]) -> R:
 
 
 @contextmanager
-def _pragma(scope: Scope, name: str, value: int) -> Iterator[None]:
+def pragma(scope: Scope, name: str, value: int) -> Iterator[None]:
     """Change a setting for the block alone, since the connection may be the host's."""
     run = scope.connection.exec_driver_sql
     before = run(f"PRAGMA {name}").scalar_one()
@@ -367,15 +367,15 @@ def _pragma(scope: Scope, name: str, value: int) -> Iterator[None]:
 _SPELLED = {("secure_delete", 2): "FAST"}  # Given as a number, it would mean ON.
 
 
-def _overwriting(scope: Scope) -> AbstractContextManager[None]:
-    return _pragma(scope, "secure_delete", 1) if scope.dialect.single_writer else nullcontext()
+def overwriting(scope: Scope) -> AbstractContextManager[None]:
+    return pragma(scope, "secure_delete", 1) if scope.dialect.single_writer else nullcontext()
 
 
 def empty_log(store: Store) -> bool:
     """False if another transaction was in the way. In the host's own, this is left to the host."""
 
     def checkpoint(scope: Scope) -> bool:
-        with _pragma(scope, "busy_timeout", LOG_WAIT_MS):  # Writers wait as long.
+        with pragma(scope, "busy_timeout", LOG_WAIT_MS):  # Writers wait as long.
             return not scope.execute(text("PRAGMA wal_checkpoint(TRUNCATE)")).one()[0]
 
     return bool(store.joined) or not store.database.dialect.single_writer or store.read(checkpoint)

@@ -46,9 +46,11 @@ def where(condition: str) -> dict[str, Any]:
 # The new columns, each with its type and default.
 COLUMNS: dict[tuple[str, str], tuple[Any, str | None]] = {
     (SESSIONS, "written_at"): (sa.BigInteger(), "0"),
+    (SESSIONS, "indexed_through"): (sa.BigInteger(), "0"),
     (MESSAGES, "kept_through"): (sa.BigInteger(), None),
     (MESSAGES, "run_id"): (sa.BigInteger(), "0"),
     (MESSAGES, "followed"): (sa.Boolean(), "false"),
+    ("chatledger_media_uses", "mime_type"): (TEXT, None),
 }
 # The new tables, each with its key and its columns. The owner leads both. "?" allows NULL.
 TABLES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -64,6 +66,15 @@ TABLES: dict[str, tuple[str, dict[str, Any]]] = {
             "started_at first_token_at ended_at follows last replacing anchor": NUMBER,
             "holder alive_until": NUMBER,
             "stopping": sa.Boolean(),
+        },
+    ),
+    "segments": (
+        "session_id segment",
+        {
+            "session_id segment": NUMBER,
+            "stale embedded": sa.Boolean(),
+            "model": NAME,
+            "words vectors": sa.LargeBinary().with_variant(mysql.LONGBLOB(), *MYSQL),
         },
     ),
 }
@@ -217,7 +228,7 @@ def downgrade(op: Operations, schema: str | None) -> None:
         raise CommandError("this downgrade must look at the data, so it cannot run with --sql")
     present = [n for n in TABLES if sa.inspect(op.get_bind()).has_table(f"chatledger_{n}", schema)]
     for name in present:
-        if has_rows(op, table(schema, name)):
+        if name == "runs" and has_rows(op, table(schema, name)):
             raise CommandError(
                 f"chatledger_{name} holds data that revision 0002 has no place for; nothing changed"
             )
