@@ -32,6 +32,7 @@ from chatledger.store.sidebar import SidebarMethods
 from chatledger.store.state import StateMethods
 from chatledger.store.streams import StreamMethods
 from chatledger.store.turns import TurnMethods
+from chatledger.store.uploads import UploadMethods
 from chatledger.store.usage import UsageMethods
 from chatledger.store.variants import VariantMethods
 from chatledger.transfer.exporting import ExportMethods
@@ -61,6 +62,7 @@ class Methods(
     TurnMethods,
     RedactionMethods,
     MediaMethods,
+    UploadMethods,
     VariantMethods,
     CopyMethods,
     StateMethods,

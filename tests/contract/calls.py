@@ -108,6 +108,8 @@ def sweeping_calls(repo):
         "list_previews": lambda: repo.list_previews(),
         "search": lambda: repo.search("secret"),
         "get_media": lambda: _refused(NotFoundError, repo.get_media, "0" * 64),
+        "get_states": lambda: repo.get_states([1]),
+        "put_media": lambda: repo.put_media(b"secret", "text/plain"),
         "move_media": lambda: (
             repo.move_media() if sealed.IS_ON else _refused(InvalidInputError, repo.move_media)
         ),

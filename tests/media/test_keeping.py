@@ -180,7 +180,7 @@ def test_a_repository_without_media_lets_go_of_what_it_edits_away(url):
 
 
 @only_plain
-def test_a_host_without_media_sends_no_statement_about_it(repo):
+def test_a_host_without_media_only_looks_for_uploads_when_it_purges(repo):
     with recorded() as statements:
         [stored] = chat(repo, photo())
         repo.fork_session("chat")
@@ -188,7 +188,8 @@ def test_a_host_without_media_sends_no_statement_about_it(repo):
         assert repo.list_messages("chat", load_media=False)[0].parts[1] == photo().parts[1]
         repo.purge(idle_for=NOW)
         repo.erase_owner()
-    assert [sql for sql, _ in statements if "chatledger_media" in sql] == []
+    about_media = [sql for sql, _ in statements if "chatledger_media" in sql]
+    assert ["chatledger_media_uses.session_id = " in sql for sql in about_media] == [True, True]
 
 
 def test_backups_and_history_files_carry_media(shelf):

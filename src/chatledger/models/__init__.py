@@ -1,5 +1,6 @@
 """Values: what goes into the store and what comes out. No SQL."""
 
+from chatledger.models.media import Media
 from chatledger.models.messages import (
     AudioPart,
     ChatMessage,
@@ -39,6 +40,7 @@ __all__ = [
     "FinishReason",
     "ImagePart",
     "ImageUrlPart",
+    "Media",
     "Message",
     "OpaquePart",
     "Page",

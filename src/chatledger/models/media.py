@@ -41,6 +41,12 @@ _ANYWHERE = dict.fromkeys(("data", "url", "extras"), _RUN)
 _IN_A_RESULT = _ANYWHERE | dict.fromkeys(("content", "text"), _FILE_RUN)
 
 
+class Media(bytes):
+    """A file's bytes, with their `mime_type`."""
+
+    mime_type = "application/octet-stream"
+
+
 class Reference(NamedTuple):
     """Media that belongs at `offset` in a string. `path` leads there from `field`."""
 
@@ -57,7 +63,7 @@ _NOTED = TypeAdapter(list[Reference])
 
 def references(message: Message | ChatMessage) -> list[Reference]:
     """The media that a message names but does not hold."""
-    return [found for piece in _pieces(message) for found in _references(piece)]
+    return [found for piece in _pieces(message) for found in references_in(piece)]
 
 
 def detach(message: M, keep: Callable[[bytes], str]) -> M:
@@ -96,7 +102,7 @@ def _read(run: str) -> tuple[bytes, int] | None:
     return (data, spelling) if spell(data, spelling) == run else None
 
 
-def _references(piece: BaseModel) -> list[Reference]:
+def references_in(piece: BaseModel) -> list[Reference]:
     fields = vars(piece)
     noted = checked(_NOTED, fields["extras"][NOTE], NOTE) if NOTE in fields["extras"] else []
     if fields.get("media_id") and all(found.field != "data" for found in noted):
@@ -163,7 +169,7 @@ def _attached(piece: V, spelled: Callable[[str, int], str]) -> V:
     fields["extras"] = {name: value for name, value in fields["extras"].items() if name != NOTE}
     if "media_id" in fields:
         fields |= {"media_id": "", "size": 0}
-    for found in reversed(_references(piece)):  # From the end, so that each offset still holds.
+    for found in reversed(references_in(piece)):  # From the end, so that each offset still holds.
         text = _get(fields.get(found.field) if found.field in _IN_A_RESULT else None, found.path)
         media = spelled(found.media_id, found.spelling)
         whole = text[: found.offset] + media + text[found.offset :]

@@ -6,6 +6,8 @@ These locks are taken in the order of their ids, after the session's.
 
 An object is deleted only after the commit that deleted its row, since a rollback would bring the
 references back, and only if it is this database's own (see `claims`).
+
+Until a message takes it, an upload has a use of its own, in no session, with its time for an id.
 """
 
 import hashlib
@@ -25,7 +27,7 @@ from chatledger.db.failures import RetryableError
 from chatledger.db.keys import OVERHEAD, required
 from chatledger.db.objects import ObjectName, Objects, folder_of, owner_of
 from chatledger.db.schema import media, media_chunks, media_uses, messages
-from chatledger.db.scope import Detour, Scope, in_session, owned
+from chatledger.db.scope import Detour, Scope, in_session, now_ms, owned, sealer_of
 from chatledger.db.store import Store
 from chatledger.errors import (
     ChatLedgerWarning,
@@ -38,27 +40,20 @@ from chatledger.errors import (
 )
 from chatledger.models import Message
 from chatledger.models.media import attach, detach, references, spell, with_sizes
-from chatledger.models.messages import MEDIA_ID, NOTE, Text, has_references
+from chatledger.models.messages import MEDIA_ID, NOTE, has_references
 from chatledger.store.claims import Claims, add_claims, mark_of, read_claims
 from chatledger.store.conditions import Condition, of_session
-from chatledger.store.methods import BaseRepository, operation, reads
+from chatledger.store.methods import BaseRepository, operation
 from chatledger.store.sessions import current_read
 
 CHUNK_BYTES = 1024 * 1024  # Escaped, it still fits any MariaDB or MySQL packet.
+UPLOAD_LIFE_MS = 24 * 3600 * 1000
 _LOOKUP_SIZE = 1000
 _c, _u, _chunks = media.c, media_uses.c, media_chunks.c
+_UPLOADS = in_session(media_uses, 0)
 
 
 class MediaMethods(BaseRepository):
-    @reads
-    def get_media(self, media_id: Text) -> bytes:
-        """The bytes of a part that was read with `load_media=False`, if they are this owner's."""
-        scope = self._scope
-        for blob in _to_read(scope, [media_id] if MEDIA_ID.fullmatch(media_id) else []).values():
-            if (data := _read(scope, blob, locked=False)) is not None:
-                return data
-        raise _no_such_media()
-
     @operation
     def claim_media(self, *, dry_run: bool = False) -> int:
         """Confirm that no other database uses the object store, so this one may delete from it.
@@ -128,6 +123,21 @@ def _objects(scope: Scope) -> Objects:
 
 
 # Reading
+
+
+def read_media(scope: Scope, media_id: str) -> bytes:
+    for blob in _to_read(scope, [media_id] if MEDIA_ID.fullmatch(media_id) else []).values():
+        if (data := _read(scope, blob, locked=False)) is not None:
+            return data
+    raise _no_such_media()
+
+
+def find_user(scope: Scope, media_id: str) -> tuple[int, int, str]:
+    """The session and id of a message that uses this media, or 0 and its upload's MIME type."""
+    query = select(*_u["session_id", "message_id", "mime_type"]).where(owned(media_uses))
+    for use in scope.execute(query.where(_u.media_id == media_id).limit(1)):
+        return use.session_id, use.message_id, sealer_of(scope).read_text(use.mime_type or "")
+    return 0, 0, ""
 
 
 def with_media(scope: Scope, found: Iterable[Message], *, locked: bool = False) -> list[Message]:
@@ -233,11 +243,7 @@ def store_media(
 
     rows = [detach(message, keep) for message in stored] if move else list(stored)
     used = {n: {r.media_id for r in references(m)} for n, m in enumerate(rows) if has_references(m)}
-    claims = None
-    if given and (objects := scope.settings.objects):
-        if objects.is_down and scope.fetched == {}:
-            raise Detour(partial(_wait_for_answer, objects))
-        claims = read_claims(scope)
+    claims = _claims_to_upload(scope) if given else None
     sizes = {}
     for media_id in sorted(set(also).union(*used.values())):
         if media_id in given:
@@ -256,7 +262,58 @@ def store_media(
     if uses:
         statement = scope.dialect.upsert(media_uses)
         scope.connection.execute(statement, uses, execution_options=scope.options)
+    # From now on an upload goes with its message. A copy or an edit of an older one leaves it be.
+    if taken := {i for n, ids in used.items() if not rows[n].inherited for i in ids} - set(also):
+        _end_uploads(scope, taken)
     return rows
+
+
+def keep_upload(scope: Scope, data: bytes, mime_type: str) -> str:
+    _keep(scope, _claims_to_upload(scope), media_id := _media_id(scope, data), data)
+    _end_uploads(scope, [media_id])
+    use = {"owner": scope.owner, "session_id": 0, "message_id": now_ms(), "media_id": media_id}
+    scope.execute(
+        scope.dialect.upsert(media_uses), **use, mime_type=sealer_of(scope).write_text(mime_type)
+    )
+    return media_id
+
+
+def _end_uploads(scope: Scope, ids: Collection[str]) -> None:
+    """Of locked media. Looking first spares MariaDB a lock on the gap that all uploads share."""
+    waiting = select(_u.message_id, _u.media_id).where(_UPLOADS)
+    for since, media_id in scope.execute(waiting.where(_u.media_id.in_(ids))).all():
+        this = _UPLOADS, _u.message_id == since, _u.media_id == media_id
+        scope.execute(media_uses.delete().where(*this))
+
+
+def reseal_uploads(store: Store, key_id: str) -> int:
+    """Bring the uploads that wait to the first key. They keep their ids, which a page may hold."""
+    waiting = store.read(Scope.scalars, select(_u.media_id).where(_UPLOADS))
+    return sum(store.write(_reseal_upload, media_id, key_id) for media_id in waiting)
+
+
+def _reseal_upload(scope: Scope, media_id: str, key_id: str) -> bool:
+    old, sealer, this = _lock(scope, media_id), sealer_of(scope), _u.media_id == media_id
+    stated = scope.scalars(current_read(scope, select(_u.mime_type).where(_UPLOADS, this)))
+    if not (old and stated) or old.key_id == key_id:
+        return False
+    data = _read(scope, old, locked=True) or b""
+    _delete_chunks(scope, old)
+    claims = None if old.in_table else read_claims(scope)
+    _write_again(scope, old._replace(key_id=key_id), claims, data)
+    delete_later(scope, [old])
+    mime_type = sealer.write_text(sealer.read_text(stated[0]))
+    scope.execute(media_uses.update().where(_UPLOADS, this).values(mime_type=mime_type))
+    return True
+
+
+def _claims_to_upload(scope: Scope) -> Claims | None:
+    """None if media goes to the table."""
+    if not (objects := scope.settings.objects):
+        return None
+    if objects.is_down and scope.fetched == {}:
+        raise Detour(partial(_wait_for_answer, objects))
+    return read_claims(scope)
 
 
 def _wait_for_answer(objects: Objects) -> dict[str, bool]:
@@ -295,7 +352,7 @@ def move_out_of_table(scope: Scope) -> bool:
     for media_id in scope.scalars(select(_c.media_id).where(owned(media), _c.in_table).limit(1)):
         old = _lock(scope, media_id)
         if old and old.in_table and (data := _read(scope, old, locked=True)):
-            _upload_again(scope, old, read_claims(scope), data)
+            _write_again(scope, old, read_claims(scope), data)
             _delete_chunks(scope, old)
         return True
     return False
@@ -320,15 +377,17 @@ def _keep(scope: Scope, claims: Claims | None, media_id: str, data: bytes) -> No
         # It may have been deleted behind our back. Another database's may yet be.
         objects = _objects(scope)
         if claims and not claims.cover(held.token):
-            _upload_again(scope, held, claims, data)
+            _write_again(scope, held, claims, data)
         elif claims and objects.size(held.name(scope.owner)) != held.stored_size:
-            _upload_again(scope, held, claims, data)
+            _write_again(scope, held, claims, data)
             delete_later(scope, [held])
 
 
-def _upload_again(scope: Scope, old: Blob, claims: Claims, data: bytes) -> None:
-    new = old._replace(token=claims.new_token(), in_table=False)
-    scope.execute(media.update().where(_is(old.media_id)).values(token=new.token, in_table=False))
+def _write_again(scope: Scope, blob: Blob, claims: Claims | None, data: bytes) -> None:
+    """With `claims`, as a new object."""
+    new = blob._replace(token=claims.new_token(), in_table=False) if claims else blob
+    values = {"token": new.token, "in_table": new.in_table, "key_id": new.key_id}
+    scope.execute(media.update().where(_is(new.media_id)).values(values))
     _write_bytes(scope, new, data)
 
 
@@ -496,6 +555,7 @@ class Collector:
 
     store: Store
     dry_run: bool = False
+    spares_uploads: bool = True  # Those that have not yet had their day.
     _ended: Counter[str] = field(default_factory=Counter)  # A dry run's uses of one owner's media.
 
     @cached_property
@@ -515,8 +575,7 @@ class Collector:
         """Each owner, whose unused media is collected once the caller is done with them."""
         for owner in self.store.each_owner(all_owners):
             yield owner
-            if owner.database.settings.moves_media:
-                self._release_strays(owner)
+            self._release_strays(owner)
             self.count_rehearsed(owner)
             if not all_owners or owner_of(folder_of(owner.owner)) is None:
                 self._sweep(owner.owner)
@@ -529,9 +588,12 @@ class Collector:
             self._ended.clear()
 
     def _release_strays(self, owner: Store) -> None:
-        """End the uses of messages that other SQL has deleted."""
+        """End the uses of uploads that no message took, and of messages that other SQL deleted."""
         strays = select(*_u["session_id", "message_id", "media_id"]).where(owned(media_uses))
-        found = owner.read(lambda scope: scope.execute(strays.where(_IS_STRAY)).all())
+        strays = strays.where(_IS_STRAY if owner.database.settings.moves_media else _UPLOADS)
+        if self.spares_uploads:
+            strays = strays.where((_u.session_id > 0) | (_u.message_id < now_ms() - UPLOAD_LIFE_MS))
+        found = owner.read(lambda scope: scope.execute(strays).all())
         for session_id, message_id, media_id in found:
             if self.dry_run:
                 self._ended[media_id] += 1
@@ -597,7 +659,7 @@ def _is_abandoned(scope: Scope, name: ObjectName) -> bool:
 
 
 def collect_media(store: Store, all_owners: bool = False) -> None:
-    """Delete what a kill, a rollback or another program left. Without `media=`, does nothing."""
+    """Delete what a kill, a rollback or another program left."""
     collector = Collector(store)
     for _ in collector.owners(all_owners):
         pass

@@ -143,6 +143,7 @@ class RetentionMethods(BaseRepository):
         store = self._store
         require_whose(store, all_owners=False)
         job = _Purge(store, dry_run, BATCH_SIZE)
+        job.media.spares_uploads = False
         for owner in job.media.owners(all_owners=False):
             job.take_all(owner)
         if not dry_run:
