@@ -1,7 +1,15 @@
 """Keeps LLM conversations in a SQL database."""
 
 from chatledger.async_repository import AsyncRepository
-from chatledger.context import CompactionPlan, Context, Gap, Repair, estimate_tokens
+from chatledger.context import (
+    CompactionPlan,
+    Context,
+    Gap,
+    Repair,
+    SubAgent,
+    estimate_tokens,
+    with_sub_agents,
+)
 from chatledger.db.schema import Parts, ToolCalls, include_object, metadata
 from chatledger.errors import (
     ChatLedgerError,
@@ -101,6 +109,7 @@ __all__ = [
     "Source",
     "Status",
     "StorageError",
+    "SubAgent",
     "TextPart",
     "ToolCall",
     "ToolCalls",
@@ -111,4 +120,5 @@ __all__ = [
     "estimate_tokens",
     "include_object",
     "metadata",
+    "with_sub_agents",
 ]

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from chatledger import ChatLedgerError, ChatLedgerWarning, InvalidInputError
-from chatledger.cli import files, reports, retention, schema, sessions
+from chatledger.cli import files, reports, retention, runs, schema, sessions
 from chatledger.cli.invocation import CommandError, Invocation
 from chatledger.cli.output import complain
 
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "list": sessions.list_sessions,
         "show": sessions.show,
         "variants": sessions.variants,
+        "runs": runs.list_runs,
         "search": reports.search,
         "usage": reports.usage,
     },

@@ -19,7 +19,7 @@ from chatledger import Session
 # C0 but for tab and newline, DEL, C1, line and paragraph separators, and bidi controls.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PASSWORD = re.compile(r"(\w:/+[^:/\s]*:).*(?=@)|((?:password|passwd|pwd)=)[^\s&]+", re.I | re.S)
-_ASCII_SIGNS = str.maketrans("│─·●…→←", "|--*~><")
+_ASCII_SIGNS = str.maketrans("│─·●…→←╭┊╰", "|--*~><+:+")
 _UNBOUNDED = 100_000
 # The library's errors name the argument that would help.
 _OPTIONS = {

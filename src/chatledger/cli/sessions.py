@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Column
 
-from chatledger import Page, Preview, Session
+from chatledger import Message, Page, Preview, Repository, Run, Session, SubAgent, with_sub_agents
 from chatledger.cli.invocation import (
     Cursor,
     IncludeCompacted,
@@ -27,7 +27,7 @@ from chatledger.cli.output import (
     print_json,
     print_table,
 )
-from chatledger.cli.transcript import print_transcript
+from chatledger.cli.transcript import print_open_runs, print_transcript
 
 MessageId = Annotated[int | None, typer.Option(metavar="ID", min=1, help="Only this message.")]
 VariantId = Annotated[int, typer.Argument(metavar="ID", min=1, help="A message's id.")]
@@ -113,9 +113,10 @@ def show(
         bool, typer.Option("--full", help="Do not shorten reasoning and tool traffic.")
     ] = False,
 ) -> None:
-    """Print a session as a transcript."""
+    """Print a session as a transcript, with its sub-agents and what it waits for."""
     run = invocation(context)
     found = run.session(session)
+    runs = _runs_of(run.chats, found.session_id)
     messages = run.chats.list_messages(
         found.session_id,
         last=last,
@@ -123,10 +124,27 @@ def show(
         include_deleted=include_deleted,
         variants=True,
     )
+
+    def written_by(each: Run) -> list[Message]:
+        return run.chats.list_messages(
+            found.session_id, run=each.run_id, include_deleted=include_deleted
+        )
+
+    items = with_sub_agents(messages, runs, written_by)
     if run.json:
-        print_json({"session": found, "messages": messages})
+        more = {"runs": runs, "sub_agents": [item for item in items if isinstance(item, SubAgent)]}
+        print_json({"session": found, "messages": messages} | (more if runs else {}))
     else:
-        print_transcript(found, messages, run.chats.usage(found.session_id), full=full)
+        print_transcript(found, items, run.chats.usage(found.session_id), full=full)
+        print_open_runs(runs, written_by, full=full)
+
+
+def _runs_of(chats: Repository, session_id: int) -> list[Run]:
+    """All of a session's runs, oldest first."""
+    pages = [chats.list_runs(session_id, limit=1000)]
+    while cursor := pages[-1].next_cursor:
+        pages.append(chats.list_runs(session_id, limit=1000, cursor=cursor))
+    return sorted((run for page in pages for run in page.items), key=lambda run: run.run_id)
 
 
 def fork(

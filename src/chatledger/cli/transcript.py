@@ -5,7 +5,7 @@ terminal, lines are wrapped and long machine output is shortened; a pipe gets ev
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from rich.text import Text
@@ -19,8 +19,11 @@ from chatledger import (
     Message,
     OpaquePart,
     ReasoningPart,
+    Run,
     Session,
+    SubAgent,
     TextPart,
+    ToolCall,
     UsageTotal,
 )
 from chatledger.cli.output import clipped, count, dollars, dotted, line, local_time, out, safe, say
@@ -33,26 +36,72 @@ _SHORT_LINES = 8
 _HANGING = re.compile(r" {0,16}(?:[-*] |[0-9]{1,3}\. )?")
 
 
+Items = Sequence[Message | SubAgent]
+
+
 def print_transcript(
-    session: Session, messages: Sequence[Message], usage: Sequence[UsageTotal], *, full: bool
+    session: Session, items: Items, usage: Sequence[UsageTotal], *, full: bool
 ) -> None:
     _print_header(session, usage)
-    hint = "" if any(m.compacted_at for m in messages) else " (--include-compacted shows them)"
-    tools = {index: pair.call.name for index, pair in answered_calls(messages).items()}
-    day = ""
-    for index, message in enumerate(messages):
-        if message.is_summary:  # It is newer than what follows it, so it starts no day.
-            _print_rule(f"earlier messages were compacted{hint}", "magenta")
-        elif day != (day := local_time(message.created_at, "%A %d %B %Y") or day):
-            _print_rule(day, "dim")
-        say()
-        _print_message(message, tools.get(index), full or not out.is_terminal)
-    if not messages:
+    _print_items(items, 0, full or not out.is_terminal)
+    if not items:
         say(line("No messages.", "dim"))
 
 
-def _width() -> int:
-    return max(30, min(out.width, _WIDEST))
+def print_open_runs(
+    runs: Sequence[Run], written_by: Callable[[Run], Sequence[Message]], *, full: bool
+) -> None:
+    """What the session waits for, and how its latest run stands unless it ended well."""
+    waiting = [run for run in runs if run.status == "waiting"]
+    latest = [run for run in runs if not run.parent_id][-1:]
+    blocks = []
+    for run in waiting:
+        calls = {call.id: call for message in written_by(run) for call in message.tool_calls}
+        for call_id in run.waiting_for:
+            call = _call(calls[call_id]) if call_id in calls else ""
+            blocks.append((dotted(call_id, run.name, call), "yellow", False))
+    if waiting:
+        title = f"waits for approval of {count(len(blocks), 'call')}"
+        _print_rule(title if blocks else "waits to be resumed", "bold yellow")
+    elif latest and latest[0].status != "complete":
+        _print_rule(f"the latest run: {latest[0].status}", "yellow")
+        blocks.append((latest[0].error, "red", False))
+    _print_blocks(blocks, 0, "yellow", "", full or not out.is_terminal)
+
+
+def _print_items(items: Items, depth: int, full: bool) -> None:
+    messages = [item for item in items if isinstance(item, Message)]
+    hint = "" if any(m.compacted_at for m in messages) else " (--include-compacted shows them)"
+    tools = {messages[n].message_id: pair.call.name for n, pair in answered_calls(messages).items()}
+    day = ""
+    for item in items:
+        if isinstance(item, SubAgent):
+            _print_sub_agent(item, depth, full)
+            continue
+        if item.is_summary:  # It is newer than what follows it, so it starts no day.
+            _print_rule(f"earlier messages were compacted{hint}", "magenta")
+        elif not depth and day != (day := local_time(item.created_at, "%A %d %B %Y") or day):
+            _print_rule(day, "dim")
+        say(_indent(depth)[: 2 * depth - 1])
+        _print_message(item, tools.get(item.message_id), depth, full)
+
+
+def _print_sub_agent(agent: SubAgent, depth: int, full: bool) -> None:
+    run = agent.run
+    began = f"for {agent.call.name} {run.call_id}" if agent.call else ""
+    heading = dotted(f"╭ sub-agent {clipped(run.name, 80)}".rstrip(), clipped(began, 120))
+    say(_indent(depth)[: 2 * depth - 1])
+    say(_indent(depth) + line(heading, "cyan"))
+    _print_items(agent.items, depth + 1, full)
+    say(_indent(depth) + line(dotted(f"╰ {run.status}", clipped(run.error, 200)), "cyan"))
+
+
+def _indent(depth: int) -> Text:
+    return Text() + line("┊ " * depth, "cyan")
+
+
+def _width(depth: int = 0) -> int:
+    return max(30, min(out.width, _WIDEST) - 2 * depth)
 
 
 def _print_header(session: Session, usage: Sequence[UsageTotal]) -> None:
@@ -70,7 +119,7 @@ def _print_rule(title: str, style: str) -> None:
     say(line(f"── {title} ".ljust(_width(), "─"), style))
 
 
-def _print_message(message: Message, tool: str | None, full: bool) -> None:
+def _print_message(message: Message, tool: str | None, depth: int, full: bool) -> None:
     colour = "red" if message.is_error else _COLOURS.get(message.role, "magenta")
     faded = "dim" if message.compacted_at or message.deleted_at else ""
     who = "summary" if message.is_summary else message.role
@@ -85,12 +134,18 @@ def _print_message(message: Message, tool: str | None, full: bool) -> None:
         heading += line(f"  {flags}", "red")
     time = local_time(message.created_at, "%Y-%m-%d %H:%M" if message.is_summary else "%H:%M")
     place = line(dotted(time, f"#{message.message_id}"), "dim")
-    say(heading + " " * max(2, _width() - heading.cell_len - place.cell_len) + place)
+    gap = " " * max(2, _width(depth) - heading.cell_len - place.cell_len)
+    say(_indent(depth) + heading + gap + place)
+    _print_blocks(_blocks(message), depth, colour, faded, full)
 
+
+def _print_blocks(
+    blocks: Iterable[tuple[str, str, bool]], depth: int, colour: str, faded: str, full: bool
+) -> None:
     rows: list[Text] = []
-    for text, style, is_prose in _blocks(message):
-        rows += _rows(text, style) if full or is_prose else _first_rows(text, style)
-    gutter = line("│ ", colour)
+    for text, style, is_prose in blocks:
+        rows += (_rows if full or is_prose else _first_rows)(text, style, _width(depth))
+    gutter = _indent(depth) + line("│ ", colour)
     if rows:
         say(Text("\n", faded).join(gutter + row for row in rows))
 
@@ -118,12 +173,19 @@ def _blocks(message: Message) -> Iterator[tuple[str, str, bool]]:
         elif label := _label(part):
             yield f"[{label}]", "cyan", False
     for call in message.tool_calls:
-        yield f"→ {call.name}({call.arguments})", "yellow", False
+        yield _call(call), "yellow", False
+        if call.approval:
+            stage = "approved" if call.approval == "released" else call.approval
+            yield f"[{dotted('approval', stage, call.approval_reason)}]", "cyan", False
     for source in dict.fromkeys((source.title, source.url) for source in message.sources):
         yield f"[{dotted('source', *source)}]", "cyan", False
     if message.error:
         yield f"Error: {message.error}", "red", False
     yield dotted(message.model, _tokens(message)), "dim", True
+
+
+def _call(call: ToolCall) -> str:
+    return f"→ {call.name}({call.arguments})"
 
 
 def _label(part: ContentPart) -> str:
@@ -164,22 +226,22 @@ def _tokens(counts: Message | UsageTotal) -> str:
     return dotted(tokens if counts.total_tokens else "", cost)
 
 
-def _rows(text: str, style: str) -> Iterator[Text]:
+def _rows(text: str, style: str, width: int) -> Iterator[Text]:
     for row in safe(text).strip("\n").splitlines():
         if not out.is_terminal:
             yield Text(row, style)
             continue
         lead = hanging[0] if (hanging := _HANGING.match(row)) else ""
-        room = _width() - 2 - len(lead)
+        room = width - 2 - len(lead)
         for piece in Text(row[len(lead) :]).wrap(out, room, overflow="fold", tab_size=4):
             yield Text((lead + piece.plain).rstrip(), style)
             lead = " " * len(lead)
 
 
-def _first_rows(text: str, style: str) -> list[Text]:
+def _first_rows(text: str, style: str, width: int) -> list[Text]:
     # Wrapping megabytes to show a few lines would be slow.
     enough = _WIDEST * _SHORT_LINES * 2
-    rows = list(islice(_rows(text[:enough], style), _SHORT_LINES + 2))
+    rows = list(islice(_rows(text[:enough], style, width), _SHORT_LINES + 2))
     if len(rows) <= _SHORT_LINES + 1 and len(text) <= enough:
         return rows
     more = f"… {count(len(text), 'character')} in all (--full shows them)"

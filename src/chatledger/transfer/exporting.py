@@ -10,21 +10,24 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from chatledger.db.scope import Scope, now_ms
+from chatledger.context import SubAgent, with_sub_agents
+from chatledger.db.schema import runs
+from chatledger.db.scope import Scope, in_session, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import InvalidInputError, NotFoundError, StorageError, TransientError
-from chatledger.models import ContentPart, Message, ReasoningPart, Session, TextPart
+from chatledger.models import ContentPart, Message, ReasoningPart, Run, Session, TextPart
 from chatledger.models.messages import MediaPart
 from chatledger.store.conditions import ON_LINE, UNARCHIVED, VISIBLE, of_session
 from chatledger.store.media import with_media
 from chatledger.store.messages import read_page
 from chatledger.store.methods import BaseRepository, Progress, SessionRef, operation
 from chatledger.store.rows import pages
+from chatledger.store.runs import _to_run, select_runs, written_by
 from chatledger.store.sessions import find_session, oldest_first, read_session, require_whose
 from chatledger.transfer.backups import Writer, has_state
 from chatledger.transfer.conversations import digest, format_named
 from chatledger.transfer.data_sets import PROVIDERS, as_line, encode_request
-from chatledger.transfer.history_format import HistoryFile, encode, spelled
+from chatledger.transfer.history_format import HistoryFile, encode, holding_sub_agents, spelled
 from chatledger.transfer.sources import File, is_at, name_of, write_all, writing
 
 FORMATS = (*PROVIDERS, "markdown", "history", "chatledger")
@@ -150,6 +153,20 @@ def _messages(scope: Scope, session_id: int, archived: bool, media: bool) -> lis
     return with_media(scope, read_page(scope, session_id, None if archived else False))
 
 
+def _nested(
+    scope: Scope, session_id: int, messages: list[Message], media: bool
+) -> list[Message | SubAgent]:
+    rows = {r.run_id: r for r in select_runs(scope, in_session(runs, session_id), locked=False)}
+    if not any(row.parent_id for row in rows.values()):
+        return [*messages]
+
+    def read(run: Run) -> list[Message]:
+        every = pages(scope, written_by(rows[run.run_id]), VISIBLE, locked=False, load_media=media)
+        return [m if media else _words(scope, m) for page in every for m, _ in page]
+
+    return with_sub_agents(messages, [_to_run(scope, row) for row in rows.values()], read)
+
+
 def _words(scope: Scope, message: Message) -> Message:
     if message.role == "tool":  # Base64 within its text may be kept by reference too.
         [message] = with_media(scope, [message])
@@ -164,10 +181,11 @@ def _write(
 ) -> bool:
     session = store.read(read_session, session_id)
     messages = store.read(_messages, session_id, archived, media=name != "markdown")
+    items = store.read(_nested, session_id, messages, False) if name == "markdown" else []
 
     def write() -> bool:
         if name == "markdown":
-            pieces = _markdown(session, messages)
+            pieces = _markdown(session, items)
         elif request := encode_request(session, [*_originals(messages)], name, skip_truncated):
             pieces = as_line(request)
         else:
@@ -192,6 +210,9 @@ def write_history(
 ) -> HistoryFile:
     stored = store.read(read_session, session)
     messages = store.read(_messages, stored.session_id, archived, media=not plain)
+    if not plain:
+        items = store.read(_nested, stored.session_id, messages, True)
+        messages = store.blocking(holding_sub_agents, items)
     document = store.blocking(encode, stored, messages, created=now_ms() // 1000, plain=plain)
     if target is not None:
         with _opened(store, target) as file:
@@ -214,11 +235,23 @@ def _make_folder(folder: Path) -> None:
         raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
 
 
-def _markdown(session: Session, messages: Iterable[Message]) -> Iterator[bytes]:
+def _markdown(session: Session, items: Iterable[Message | SubAgent]) -> Iterator[bytes]:
     """A transcript to read. Whatever a message holds is shown as text, never as markup."""
     title = session.title or session.key or f"Session {session.session_id}"
-    for block in chain([f"# {_inline(title)}"], chain.from_iterable(map(_blocks, messages))):
+    for block in chain([f"# {_inline(title)}"], chain.from_iterable(map(_item, items))):
         yield f"{block}\n\n".encode()
+
+
+def _item(item: Message | SubAgent) -> Iterator[str]:
+    """A sub-agent is a quotation. Why it failed is not for whoever gets an export."""
+    if isinstance(item, Message):
+        yield from _blocks(item)
+        return
+    began = f"for {item.call.name} {item.call.id}" if item.call else ""
+    facts = "Sub-agent", item.run.name, began, item.run.status
+    heading = "**" + " · ".join(filter(None, map(_inline, facts))) + "**"
+    text = "\n\n".join(chain([heading], chain.from_iterable(map(_item, item.items))))
+    yield "> " + text.replace("\n", "\n> ")
 
 
 def _blocks(message: Message) -> Iterator[str]:

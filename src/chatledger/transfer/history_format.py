@@ -29,6 +29,7 @@ from pydantic import (
     model_serializer,
 )
 
+from chatledger.context import SubAgent
 from chatledger.errors import FormatError, LimitError
 from chatledger.formats.shared.wire import Json, child
 from chatledger.models import ChatMessage, Message, Session, ToolCall, Usage
@@ -165,6 +166,29 @@ _DETAIL_PART_FIELDS = _PART_FIELDS | {"text": _PART_FIELDS["text"] - {"text"} | 
 def write_whole(message: Message) -> Json:
     """A message that is neither the prompt nor the answer of a turn."""
     return _each_piece(_dump(message, _WHOLE), _WHOLE, _PART_FIELDS, _release)
+
+
+def holding_sub_agents(items: Sequence[Message | SubAgent]) -> list[Message]:
+    """The messages, each with the sub-agents behind it as `sub_agents`, for the file's readers.
+
+    A file has no runs, so an import keeps that field as it keeps any that it does not know.
+    """
+    messages: list[Message] = []
+    held: dict[int, list[Json]] = {}
+    for item in items:
+        if isinstance(item, Message):
+            messages.append(item)
+        else:
+            agent = {"name": item.run.name, "call_id": item.run.call_id, "status": item.run.status}
+            written = [write_whole(message) for message in holding_sub_agents(item.items)]
+            held.setdefault(max(len(messages) - 1, 0), []).append(agent | {"messages": written})
+    for index, agents in held.items():
+        # A sub-agent that only handed its task on has no message to hold the next.
+        messages = messages or [Message(role="assistant")]
+        extras = messages[index].extras
+        unknown = {_UNKNOWN: child(extras, _UNKNOWN) | {"sub_agents": agents}}
+        messages[index] = messages[index].model_copy(update={"extras": extras | unknown})
+    return messages
 
 
 def read_whole(written: object) -> Message:
