@@ -225,6 +225,13 @@ def _canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True)  # As text, true is not 1.
 
 
+def sessions_with(scope: Scope, metadata: dict[str, Any]) -> set[int]:
+    """The ids of the owner's sessions that a listing finds by this `metadata`."""
+    query = select(_s.session_id, _s.metadata).where(owned(sessions))
+    rows = scope.execute(_narrowed(query, _Filters(metadata, None, None, None, None, False, None)))
+    return {session_id for session_id, its in rows if _has_all(its, metadata)}
+
+
 def owners_with(scope: Scope, prefix: str) -> list[str]:
     """The owners of sessions whose names have that prefix."""
     return scope.scalars(select(_s.owner).distinct().where(starts_with(_s.owner, prefix)))
