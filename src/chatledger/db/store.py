@@ -37,7 +37,7 @@ from chatledger.db import migrating
 from chatledger.db.engines import dialect_named, dialect_of_server, driver_url, own_engine
 from chatledger.db.failures import ReadOnlyError, RetryableError, connect_failure, failure
 from chatledger.db.postgres import was_dropped
-from chatledger.db.schema import sessions, state
+from chatledger.db.schema import media, sessions, state
 from chatledger.db.scope import Detour, Scope, Settings, listed_keys, register
 from chatledger.db.threads import (
     BOUND_DRIVERS,
@@ -226,7 +226,7 @@ class Store:
             yield self
             return
         self.refuse_if_owner_view()
-        for owner, _ in groupby(heapq.merge(*map(self._owners_in, (sessions, state)))):
+        for owner, _ in groupby(heapq.merge(*map(self._owners_in, (sessions, state, media)))):
             yield replace(self, owner=owner, is_owner_view=True)
 
     def _owners_in(self, table: Table) -> Iterator[str]:

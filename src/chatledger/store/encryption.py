@@ -34,7 +34,7 @@ from chatledger.db.scope import (
 from chatledger.db.store import Store
 from chatledger.errors import EncryptionError, InvalidInputError, LimitError, NotFoundError
 from chatledger.store.conditions import Condition, of_session
-from chatledger.store.media import collect_media
+from chatledger.store.media import collect_media, reseal_uploads
 from chatledger.store.methods import BaseRepository, Progress, operation
 from chatledger.store.retention import finish_purges, write_for_good
 from chatledger.store.rows import (
@@ -119,7 +119,7 @@ def _reseal_owner(store: Store, keyring: Keyring, count_session: Callable[[], No
         count_session()
     # A purge that was killed has left rows that nobody can lock.
     finish_purges(store)
-    return written
+    return written + reseal_uploads(store, keyring.ids[0])
 
 
 def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[int, int] | None:
