@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from decimal import Decimal
+from importlib.util import find_spec
 from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, TypeAdapter
@@ -37,6 +38,7 @@ from chatledger.db.schema import EXACT_NAME, Columns, keys, to_rows
 from chatledger.errors import EncryptionError, InvalidInputError, LimitError
 from chatledger.models import Message
 from chatledger.models.messages import checked
+from chatledger.models.results import Embedder
 
 Price = Callable[[Message], Decimal | None]
 MAX_APPEND_MESSAGES = 100_000
@@ -47,6 +49,7 @@ _LIMIT = TypeAdapter(PositiveInt)
 @dataclass(frozen=True, slots=True)
 class Settings:
     price: Price | None = None
+    embedder: Embedder | None = None
     keyring: Keyring | None = None
     moves_media: bool = False
     objects: Objects | None = None  # Where it moves media, if not to the table.
@@ -61,10 +64,12 @@ class Settings:
         keys: Sequence[bytes] | None,
         max_append_messages: int,
         max_append_bytes: int,
+        embedder: Embedder | None = None,
     ) -> Self:
         """The settings for a repository's arguments."""
         return cls(
             price,
+            embedder,
             keyring=None if keys is None else Keyring(keys),
             moves_media=media is not None,
             objects=None if media in (None, "database") else Objects(media),
@@ -83,6 +88,10 @@ class Settings:
     def __post_init__(self) -> None:
         if not (self.price is None or callable(self.price)):
             raise InvalidInputError("price: expected a function from a Message to a Decimal")
+        if not isinstance(self.embedder, Embedder | None):
+            raise InvalidInputError("embedder: expected an Embedder")
+        if self.embedder and not find_spec("numpy"):
+            raise InvalidInputError("`embedder` needs chatledger's extra `recall`")
 
 
 # Statements name the owner only through this parameter, which `Scope.execute` alone fills in.
@@ -237,6 +246,9 @@ class Dialect(ABC):
     def has_terms(self, scope: Scope, any_of: Sequence[Sequence[str]]) -> ColumnElement[bool]:
         """The owner's rows of `search_terms` that have all the terms of one of these lists."""
 
+    def lock_at_once(self, scope: Scope) -> None:  # noqa: B027
+        """Take the lock that all writers share, if there is one, or fail without waiting."""
+
     def forget_deleted_terms(self, scope: Scope) -> None:  # noqa: B027
         """Clear what the full-text index still holds of deleted rows, where SQL can read it."""
 
@@ -296,6 +308,12 @@ def refuse_without_keys(scope: Scope) -> set[str]:
         advice = f"`keys` lacks the key {min(missing)}" if keyring else "give `keys`"
         raise EncryptionError(f"this database is encrypted; {advice}")
     return listed
+
+
+def writes_as_others_do(scope: Scope) -> bool:
+    """Whether our first key is in use or, without keys, the database is plain."""
+    keyring, listed = scope.settings.keyring, listed_keys(scope)
+    return keyring.ids[0] in listed if keyring else not listed
 
 
 def retire_others(scope: Scope, keyring: Keyring) -> None:

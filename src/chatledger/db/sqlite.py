@@ -208,6 +208,15 @@ class SQLite(Dialect):
         # Appending '' keeps the planner from walking all of the owner's entries instead.
         return found & (search_terms.c.owner + "" == OWNER)
 
+    def lock_at_once(self, scope: Scope) -> None:
+        run = scope.connection.exec_driver_sql
+        before = run("PRAGMA busy_timeout").scalar_one()
+        run("PRAGMA busy_timeout = 0").close()
+        try:
+            self.join(scope.connection)
+        finally:
+            run(f"PRAGMA busy_timeout = {before}").close()
+
     def forget_deleted_terms(self, scope: Scope) -> None:
         scope.connection.exec_driver_sql(
             f"INSERT INTO {scope.quoted(_FTS)} ({_FTS}) VALUES ('optimize')"

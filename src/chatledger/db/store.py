@@ -38,7 +38,7 @@ from chatledger.db.engines import dialect_named, dialect_of_server, driver_url, 
 from chatledger.db.failures import ReadOnlyError, RetryableError, connect_failure, failure
 from chatledger.db.postgres import was_dropped
 from chatledger.db.schema import media, sessions, state
-from chatledger.db.scope import Detour, Scope, Settings, listed_keys, register
+from chatledger.db.scope import Detour, Scope, Settings, listed_keys, register, writes_as_others_do
 from chatledger.db.threads import (
     BOUND_DRIVERS,
     EnginePerLoop,
@@ -54,6 +54,7 @@ POOL_SIZE = 15
 WAIT_SECONDS = 30
 ATTEMPTS = 8
 RETRY_SECONDS = 10  # No attempt starts later than this after the first.
+REFUSAL_SECONDS = 60  # How long a database that refused an optional write is not asked again.
 queues: WeakKeyDictionary[object, list["Turn"]] = WeakKeyDictionary()
 
 
@@ -114,6 +115,7 @@ class Database:
 
     settings = Settings()
     has_search_index = False  # Known once an append has met an indexed session.
+    refuses_until = 0.0
     _per_loop: EnginePerLoop | None = None
 
     def __init__(self, source: object, schema: str | None, pgbouncer: bool, is_async: bool) -> None:
@@ -209,6 +211,31 @@ class Store:
     def write(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run an operation all or nothing."""
         return self._run("write", lambda scope: operation(scope, *args, **kwargs))
+
+    def write_if_free(
+        self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R | None:
+        """Try once a write that a reader can do without, and that must wait for no row itself.
+
+        It gives None in the host's transaction, behind SQLite's writer, and where the database is
+        read-only. Nor does it bring a key into use, as any other write would.
+        """
+        database = self.database
+
+        def work(scope: Scope) -> R | None:
+            scope.dialect.lock_at_once(scope)
+            return operation(scope, *args, **kwargs) if writes_as_others_do(scope) else None
+
+        is_busy = database.dialect.single_writer and queues.get(database.writer.pool)
+        if self.joined or is_busy or time.monotonic() < database.refuses_until:
+            return None
+        try:
+            with database.turn(writes=True) as engine:
+                return database.run(engine, lambda: self._in_own(engine, "write", work))
+        except StorageError as error:
+            if isinstance(error, ReadOnlyError) or not isinstance(error, TransientError):
+                database.refuses_until = time.monotonic() + REFUSAL_SECONDS
+            return None
 
     def write_statement(self, operation: _Work[R]) -> R:
         """Run a write that is a single PostgreSQL statement, so needs no transaction around it."""

@@ -1,13 +1,15 @@
 """What calls answer with, besides messages: sessions, pages, deltas, hits, totals and reports."""
 
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
-from chatledger.models.messages import Int64, JsonObject, Key, Message, Owner, Text, Value
+from chatledger.errors import InvalidInputError
+from chatledger.models.messages import Int64, JsonObject, Key, Message, Owner, Text, Value, checked
 
 T = TypeVar("T")
 
@@ -103,13 +105,41 @@ class Delta:
 class SearchHit(Value):
     """A message that matched, its session, and one line of plain text around the match.
 
-    `aside` says that the message is in a variant, and so off the session's current line.
+    `aside` says that the message is in a variant, and so off the session's current line. A
+    sub-agent's message has its `run`, whose `call_id` is the call that began it.
     """
 
     session: Session
     message: Message
     snippet: str
     aside: bool = False
+    run: Run | None = None
+
+
+class RecallHit(SearchHit):
+    """A message that `recall` found. A `score` compares only with those of the same call.
+
+    `around` has the messages before and after it, in order, without the message itself.
+    """
+
+    score: float
+    around: list[Message] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """A model for `recall`. `embed`, sync or async, takes a list of texts and gives their vectors.
+
+    Only vectors that were stored under this `name` are used, so another model needs another name.
+    """
+
+    name: str
+    embed: Callable[[list[str]], Iterable[Any] | Awaitable[Iterable[Any]]]
+
+    def __post_init__(self) -> None:
+        checked(TypeAdapter(Key), self.name, "name")
+        if not callable(self.embed):
+            raise InvalidInputError("embed: expected a function from texts to vectors")
 
 
 class UsageTotal(Value):

@@ -9,7 +9,17 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, ScalarSelect, and_, bindparam, exists, or_, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    ScalarSelect,
+    and_,
+    bindparam,
+    case,
+    exists,
+    or_,
+    select,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -107,6 +117,8 @@ UNARCHIVED = _c.compacted_at + ZERO == ZERO
 # These two have an index, which leads to their rows without passing any other.
 ACTIVE = and_(_c.deleted_at == ZERO, _c.compacted_at == ZERO)
 DELETED = _c.deleted_at > ZERO
+ROLE = case((_c.is_summary, "system"), else_=_c.role)  # As a search sees it.
+HAS_ROLE = ROLE.in_(bindparam("roles"))
 
 
 def of_session(session_id: Any) -> Condition:

@@ -20,6 +20,7 @@ from chatledger.db.schema import (
     messages,
     runs,
     search_terms,
+    segments,
     sessions,
     state,
 )
@@ -33,6 +34,7 @@ from chatledger.db.scope import (
 )
 from chatledger.db.store import Store
 from chatledger.errors import EncryptionError, InvalidInputError, LimitError, NotFoundError
+from chatledger.store import segments as packed
 from chatledger.store.conditions import Condition, of_session
 from chatledger.store.media import collect_media, reseal_uploads
 from chatledger.store.methods import BaseRepository, Progress, operation
@@ -127,6 +129,7 @@ def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[
     row = lock_session(scope, session_id, include_deleted=True)
     positions = _reseal_messages(scope, keyring, row, start)
     rows = len(positions) + _reseal_session(scope, keyring, row)
+    rows += _reseal_segments(scope, keyring, session_id)
     rows += _reseal_deltas(scope, keyring, session_id)
     rows += _reseal_state(scope, keyring, session_id)
     rows += _reseal_runs(scope, keyring, session_id)
@@ -193,6 +196,19 @@ def _reseal_deltas(scope: Scope, keyring: Keyring, session_id: int) -> int:
     for message_id, seq, body in rows:
         statement = deltas.update().where(here, c.message_id == message_id, c.seq == seq)
         scope.execute(statement.values(body=to_stored_text(scope, from_stored_text(scope, body))))
+    return len(rows)
+
+
+def _reseal_segments(scope: Scope, keyring: Keyring, session_id: int) -> int:
+    c, header = segments.c, packed.SEALED + keyring.header
+    sound = literal(header, BYTES), literal(b"", BYTES)
+    stale = or_(*(func.substr(v, 1, len(header)).not_in(sound) for v in c["words", "vectors"]))
+    query = select(c.segment, c.words, c.vectors).where(in_session(segments, session_id), stale)
+    rows = scope.execute(current_read(scope, query.limit(_BATCH_SIZE))).all()
+    for number, *stored in rows:
+        words, vectors = (packed.to_stored(scope, packed.from_stored(scope, v)) for v in stored)
+        this = segments.update().where(packed.is_segment(session_id, number))
+        scope.execute(this.values(words=words, vectors=vectors))
     return len(rows)
 
 

@@ -63,6 +63,7 @@ from chatledger.models.messages import (
     trusted,
     visible_text,
 )
+from chatledger.store import segments
 from chatledger.store.conditions import (
     ACTIVE,
     ARCHIVED,
@@ -84,7 +85,6 @@ from chatledger.store.conditions import (
 )
 from chatledger.store.media import replace_media, store_media, with_media
 from chatledger.store.sessions import SessionRow, current_read, find_session
-from chatledger.store.words import index_messages, unindex_messages
 
 _FIELDS = [column.name for column in messages.c if column.name in Message.model_fields]
 _get_fields = itemgetter(*_FIELDS)
@@ -140,7 +140,7 @@ def to_values(sealer: Sealer, message: Message, names: Iterable[str]) -> dict[st
     return values
 
 
-def _raw(column: ColumnElement[Any]) -> ColumnElement[Any]:
+def raw(column: ColumnElement[Any]) -> ColumnElement[Any]:
     if isinstance(column.type, JsonObjectColumn):
         return AsText(column)
     return type_coerce(column, NullType()) if isinstance(column.type, AnyText) else column
@@ -174,7 +174,7 @@ def select_messages(**instead: ColumnElement[Any]) -> Select[Any]:
     """The columns that `to_messages` takes, with other expressions `instead` of some."""
     return select(
         *(
-            instead[name].label(name) if name in instead else _raw(messages.c[name])
+            instead[name].label(name) if name in instead else raw(messages.c[name])
             for name in _UNPACKED
         ),
         case((_HAS_ANY, Packed(*_PACKED, *messages.c[_TEXTS]))),
@@ -191,12 +191,12 @@ SELECT_MESSAGES = select_messages()
 # The same rows, without what plays no part in pairing calls with their results.
 SELECT_ROUNDS = select_messages(
     **dict.fromkeys(("content", "reasoning_content", "parts", "metadata"), _EMPTY),
-    extras=case((messages.c.role == "tool", _raw(messages.c.extras))),
+    extras=case((messages.c.role == "tool", raw(messages.c.extras))),
 )
 # A long `content` comes as NULL, and long `parts` as "".
 SELECT_TEXT = select(
-    case((~_is_long(messages.c.content), _raw(messages.c.content))),
-    case((_is_long(messages.c.parts), _EMPTY), else_=_raw(messages.c.parts)),
+    case((~_is_long(messages.c.content), raw(messages.c.content))),
+    case((_is_long(messages.c.parts), _EMPTY), else_=raw(messages.c.parts)),
 )
 
 
@@ -597,8 +597,7 @@ def insert(
         if any(map(has_references, rows)):
             columns["media_bytes"] = list(map(media_bytes, rows))
         scope.dialect.insert(scope, messages, columns)
-        if row.indexed:
-            index_messages(scope, rows)
+        segments.changed(scope, row, (), rows)
         done += len(rows)
 
 
@@ -615,10 +614,14 @@ def rewrite(scope: Scope, row: SessionRow, message: Message, changes: dict[str, 
         _update_body(scope, changed, changes.keys())
     else:
         _update(scope, _bare(changed), changes)
-    if row.indexed and (changed.text, changed.status) != (message.text, message.status):
-        unindex_messages(scope, row.session_id, [message.message_id])
-        index_messages(scope, [changed])
+    if _indexed_fields(changed) != _indexed_fields(message):
+        segments.changed(scope, row, [message], [changed])
     return changed
+
+
+def _indexed_fields(message: Message) -> tuple[object, ...]:
+    calls = [(call.name, call.arguments) for call in message.tool_calls]
+    return message.text, message.name, message.status, message.deleted_at, calls
 
 
 def move_media_of(scope: Scope, row: SessionRow, message_id: int) -> bool:
@@ -687,4 +690,5 @@ def set_columns(scope: Scope, *which: Condition, **values: Any) -> int:
 
 def soft_delete(scope: Scope, row: SessionRow, *which: Condition, **values: Any) -> None:
     now, visible = now_ms(), (of_session(row.session_id), VISIBLE)
+    segments.forget(scope, row, VISIBLE, *which)
     set_columns(scope, *visible, *which, deleted_at=now, updated_at=now, **values)

@@ -9,6 +9,8 @@ from functools import cache, cached_property
 from itertools import pairwise
 from operator import add
 
+from pydantic_core import from_json, to_json
+
 from chatledger.db.keys import required
 from chatledger.db.schema import search_terms
 from chatledger.db.scope import PLAIN_INDEX, RETIRED, Scope, in_session
@@ -29,12 +31,24 @@ _MARKS = (
 # Signs that NFKC would spell out and glue to their word, and invisible ones that would split it.
 _GLUED = re.compile("[™℠№¹²³⁰⁴-⁹]")
 _INVISIBLE = re.compile("[\u00ad\u0307\u200d\u2060]")
+# What is ignored once a text is decomposed: accents, and Hebrew and Arabic vowel signs. On other
+# letters, such as Cyrillic й, a mark makes a letter of its own.
+_ACCENTS = re.compile(
+    "(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+|(?<=\u0435)\u0308|(?<=[\u0430-\u045f])\u0301"
+    "|[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u0655\u0670]"
+)
+_STROKED = {"ø": "o", "ł": "l", "đ": "d", "ħ": "h", "ı": "i", "æ": "ae", "œ": "oe"}
+_HAS_STROKE = re.compile(f"[{''.join(_STROKED)}]")
+_ASCII_TOKEN = re.compile("[a-z0-9]+")
 _CHUNK = re.compile(r'["“”]([^"“”]*)["“”]|([^\s"“”]+)')
 
 # More distinct terms than this would overflow PostgreSQL's tsvector. Such a text is indexed under
 # one term instead, which every search also looks up.
 _MOST_TERMS = 20_000
 _MOST_QUERY_TERMS = 16  # Enough to narrow any search; MariaDB refuses very many.
+_PREFIX = 3  # An entry also has the start of each word, this long.
+_LONGEST_UNIT = 40
+_HAN = "\u3400"  # From here to Hangul, one character can be a word.
 _MISSES = 100  # Finds within words, each checked in Python, before a stricter pattern pays.
 _FOLDED_AT_ONCE = 4096
 _SNIPPET_BEFORE, _SNIPPET_LENGTH = 50, 160
@@ -50,19 +64,56 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
 def _fold(text: str) -> str:
     if text.isascii():
         return text.lower()
-    return _INVISIBLE.sub("", unicodedata.normalize("NFKC", _GLUED.sub(" ", text)).casefold())
+    plain = _INVISIBLE.sub("", unicodedata.normalize("NFKC", _GLUED.sub(" ", text)).casefold())
+    plain = _HAS_STROKE.sub(lambda found: _STROKED[found[0]], unicodedata.normalize("NFD", plain))
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", plain))
 
 
 def _tokens(folded: str) -> list[str]:
-    return _patterns()[0].findall(folded)
+    return (_ASCII_TOKEN if folded.isascii() else _patterns()[0]).findall(folded)
+
+
+def _pairs(tokens: Sequence[str]) -> list[str]:
+    unspaced = _patterns()[1].match
+    return [a + b for a, b in pairwise(tokens) if len(a) == 1 and unspaced(a)]
+
+
+def units(text: str) -> list[str]:
+    """What recall counts in a text: its words, and pairs of unspaced characters."""
+    tokens = _tokens(folded := _fold(text))
+    if not folded.isascii():
+        tokens += [pair for pair in _pairs(tokens) if len(pair) == 2 and is_unspaced(pair[1])]
+    return [token[:_LONGEST_UNIT] for token in tokens]
+
+
+def question_units(question: str) -> list[str]:
+    """`units`, less the single letters and syllables that its pairs say more about."""
+    found = units(question)
+    paired = "".join(unit for unit in found if len(unit) == 2 and is_unspaced(unit))
+    return [u for u in found if len(u) > 1 or u not in paired or _HAN <= u < "\uac00"]
+
+
+def searched_text(message: Message, with_calls: bool) -> str:
+    calls = (f"{call.name} {_unescaped(call.arguments)}" for call in message.tool_calls)
+    return "\n".join([message.text, *calls]) if with_calls and message.tool_calls else message.text
+
+
+def _unescaped(arguments: str) -> str:
+    """In JSON, a letter may be an escape, and an escaped line end is glued to the next word."""
+    try:
+        text = to_json(from_json(arguments)).decode()
+    except ValueError:
+        return arguments
+    return re.sub(r"\\(u....|.)", " ", text)
 
 
 class Phrase:
-    """Tokens that must follow each other."""
+    """Tokens that must follow each other. If it `is_open`, the last may be the start of a word."""
 
-    def __init__(self, folded: str) -> None:
+    def __init__(self, folded: str, is_open: bool = False) -> None:
         found = list(_patterns()[0].finditer(folded))
         self.tokens = [token[0] for token in found]
+        self.is_open = is_open and bool(found) and not is_unspaced(self.tokens[-1])
         gaps = [_gap(*pair) for pair in pairwise(found)]
         self._rough = re.compile("".join(map(add, ["", *gaps], map(re.escape, self.tokens))))
 
@@ -70,13 +121,13 @@ class Phrase:
     def _bounded(self) -> re.Pattern[str]:
         """`_rough`, but never within a word. This one takes milliseconds to compile."""
         letter = f"[^\\W_{_UNSPACED}]|[{_MARKS}]"
-        start = "" if _is_unspaced(self.tokens[0]) else f"(?<!{letter})"
-        end = "" if _is_unspaced(self.tokens[-1]) else f"(?!{letter})"
+        start = "" if is_unspaced(self.tokens[0]) else f"(?<!{letter})"
+        end = "" if self.is_open or is_unspaced(self.tokens[-1]) else f"(?!{letter})"
         return re.compile(start + self._rough.pattern + end)
 
     def find(self, folded: str) -> int | None:
         """Where the phrase first occurs as whole tokens."""
-        wanted, start, misses = f" {' '.join(self.tokens)} ", 0, 0
+        wanted, start, misses = f" {' '.join(self.tokens)}{' ' * (not self.is_open)}", 0, 0
         while found := (self._rough if misses < _MISSES else self._bounded).search(folded, start):
             around = folded[max(0, found.start() - 1) : found.end() + 1]
             if wanted in f" {' '.join(_tokens(around))} ":
@@ -85,19 +136,24 @@ class Phrase:
         return None
 
 
-def _is_unspaced(token: str) -> bool:
+def is_unspaced(token: str) -> bool:
     return bool(_patterns()[1].match(token))
 
 
 def _gap(left: re.Match[str], right: re.Match[str]) -> str:
     if left.end() == right.start():  # What touches in the query may not be parted by punctuation.
         return r"\s*"
-    return r"[\W_]*" if _is_unspaced(left[0]) or _is_unspaced(right[0]) else r"[\W_]+"
+    return r"[\W_]*" if is_unspaced(left[0]) or is_unspaced(right[0]) else r"[\W_]+"
 
 
-def phrases_of(query: str) -> list[Phrase]:
-    """What must all occur. Quotes group words; no other sign means anything."""
-    phrases = (Phrase(_fold(quoted or bare)) for quoted, bare in _CHUNK.findall(query))
+def phrases_of(query: str, prefix: bool = False) -> list[Phrase]:
+    """What must all occur. Quotes group words; no other sign means anything.
+
+    With `prefix`, a word at the very end may be unfinished.
+    """
+    chunks = [_fold(quoted or bare) for quoted, bare in _CHUNK.findall(query)]
+    last = len(chunks) if prefix and _tokens(_fold(query[-2:])[-1:] or "a") else 0
+    phrases = (Phrase(chunk, number == last) for number, chunk in enumerate(chunks, 1))
     return [phrase for phrase in phrases if phrase.tokens]
 
 
@@ -106,10 +162,10 @@ def matches(text: str, phrases: Iterable[Phrase]) -> bool:
     return all(phrase.find(folded) is not None for phrase in phrases)
 
 
-def snippet(text: str, phrase: Phrase) -> str:
-    """One line of `text` around the first place where `phrase` occurs."""
+def snippet(text: str, *phrases: Phrase) -> str:
+    """One line of `text` around the first of these phrases that it has, or else its start."""
     folded = _fold(text)
-    found = phrase.find(folded) or 0
+    found = next((at for phrase in phrases if (at := phrase.find(folded)) is not None), 0)
     if len(folded) != len(text):
         found = _unfolded_place(text, found)
     start = max(0, found - _SNIPPET_BEFORE)
@@ -127,17 +183,22 @@ def _unfolded_place(text: str, place: int) -> int:
     return start + bisect_left(range(len(piece)), place, key=lambda end: len(_fold(piece[:end])))
 
 
-def _terms(scope: Scope, phrases: Iterable[Sequence[str]], key_id: str | None) -> list[str]:
-    """Tokens, and pairs of unspaced ones, hashed with their owner, and under a key if one is named.
+def _starts(tokens: Iterable[str]) -> set[str]:
+    return {f"{token[:_PREFIX]}*" for token in tokens if len(token) >= _PREFIX}
+
+
+def _needed(phrase: Phrase) -> set[str]:
+    """The words that the entry of any message with this phrase has."""
+    whole = phrase.tokens[: len(phrase.tokens) - phrase.is_open]
+    return {*whole, *_pairs(whole), *_starts(phrase.tokens[len(whole) :])}
+
+
+def _terms(scope: Scope, words: Iterable[str], key_id: str | None) -> list[str]:
+    """Words hashed with their owner, and under a key if one is named.
 
     A hash is no stop word, is never too short or too long, and is not query syntax. The owner in it
     keeps one tenant's common words out of another's searches.
     """
-    unspaced = _patterns()[1].match
-    words: set[str] = set()
-    for tokens in phrases:
-        words.update(tokens)
-        words.update(a + b for a, b in pairwise(tokens) if len(a) == 1 and unspaced(a))
     if key_id:
         digest = required(scope.settings.keyring).digest
         return [digest(scope.owner, "words", word.encode(), key_id)[:4].hex() for word in words]
@@ -146,7 +207,7 @@ def _terms(scope: Scope, phrases: Iterable[Sequence[str]], key_id: str | None) -
 
 
 def _overflow_term(scope: Scope) -> str:
-    return _terms(scope, [["(long)"]], None)[0]
+    return _terms(scope, ["(long)"], None)[0]
 
 
 def _key_term(key_id: str) -> str:
@@ -162,24 +223,26 @@ def terms_of(scope: Scope, message: Message) -> str:
     if message.status == "streaming":
         return _overflow_term(scope)
     key_id = scope.settings.keyring.ids[0] if scope.settings.keyring else None
-    terms = _terms(scope, [_tokens(_fold(message.text))], key_id)
+    tokens = _tokens(_fold(searched_text(message, with_calls=True)))
+    terms = _terms(scope, {*tokens, *_pairs(tokens), *_starts(tokens)}, key_id)
     if len(terms) > _MOST_TERMS:
         return _overflow_term(scope)
     return " ".join([_key_term(key_id), *terms] if key_id and terms else terms)
 
 
 def terms_to_look_up(scope: Scope, phrases: Sequence[Phrase], listed: set[str]) -> list[list[str]]:
-    """The entry of a message with these phrases has all the terms of one of these lists.
+    """The entry of a message with these phrases has all the terms of one of these lists, if any.
 
     `listed` is the database's list of keys. What a straggler has written under a retired key that
     we lack is always a candidate, so that reading it raises and it is not silently missed.
     """
     ours = scope.settings.keyring.ids if scope.settings.keyring else []
     unkeyed = [None] if PLAIN_INDEX in listed or not listed else []  # A log could show these.
-    tokens = [phrase.tokens for phrase in phrases]
+    if not (needed := set().union(*map(_needed, phrases))):
+        return []
     retired = {name.removeprefix(RETIRED) for name in listed if name.startswith(RETIRED)}
     return [
-        *(_terms(scope, tokens, key_id)[:_MOST_QUERY_TERMS] for key_id in [*ours, *unkeyed]),
+        *(_terms(scope, needed, key_id)[:_MOST_QUERY_TERMS] for key_id in [*ours, *unkeyed]),
         *([_key_term(key_id)] for key_id in retired.difference(ours)),
         [_overflow_term(scope)],
     ]
