@@ -8,6 +8,7 @@ LIMITS = {
     "pool_wait_seconds": ["db.store.WAIT_SECONDS"],
     "sign_of_life_seconds": ["store.streams.SIGN_OF_LIFE_SECONDS"],
     "run_poll_seconds": ["store.live_runs.POLL_SECONDS"],
+    "silence_ms": ["store.rows.SILENCE_MS", "store.following.SILENCE_MS"],
     "stop_seconds": ["store.streams.STOP_SECONDS"],
     "batch_bytes": ["store.rows.BATCH_BYTES", "store.appending.BATCH_BYTES"],
     "purge_batch_size": ["store.retention.BATCH_SIZE"],

@@ -14,7 +14,7 @@ entry in `asides`.
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -30,7 +30,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from chatledger.db.schema import asides, forcing_index, messages
+from chatledger.db.schema import asides, forcing_index, messages, runs
 from chatledger.db.scope import Scope, in_session
 from chatledger.errors import InvalidInputError
 from chatledger.models import Message, Session
@@ -160,15 +160,20 @@ class VariantMethods(BaseRepository):
         """Soft-delete everything after a message, to edit or regenerate from there.
 
         If the message is archived, the history up to it becomes active again, and the summaries
-        that covered it are retired. Variants that go on from a deleted message are deleted with it.
+        that covered it are retired. Variants that go on from a deleted message are deleted with it,
+        and so are the sub-agents of a deleted answer.
         """
         scope = self._scope
         row = lock_session(scope, session, expected_version)
         end = line_outline(scope, row.session_id, message_id)
         behind = of_session(row.session_id), ON_LINE, after(place_of(end))
-        if following := scope.execute(current_read(scope, _first(_c.position, *behind))).scalar():
-            _delete_variants_from(scope, row, following)
-        soft_delete(scope, row, *behind)
+        query = _first(_c.position, *behind).add_columns(_children(row).exists())
+        following, has_sub_agents = scope.execute(current_read(scope, query)).first() or (0, False)
+        doomed = [and_(*behind), *(_variants_from(scope, row, following) if following else ())]
+        if has_sub_agents:
+            doomed.append(_sub_agents_of(scope, row, doomed) & (_c.position > end.position))
+        for which in doomed:
+            soft_delete(scope, row, which)
         if end.compacted_at:
             retire_summaries(scope, row)
         stamp = reopen(scope, row, end)
@@ -276,14 +281,31 @@ def _switch_to(scope: Scope, row: SessionRow, line: int) -> bool:
     return bool(redone or has_summaries or summary != left_with)
 
 
-def _delete_variants_from(scope: Scope, row: SessionRow, position: int) -> None:
-    """Soft-delete the variants that go on from the current line's message there, or a later one."""
+def _children(row: SessionRow) -> Select[Any]:
+    query = select(runs.c.run_id, runs.c.parent_id)
+    return query.where(in_session(runs, row.session_id), runs.c.parent_id != 0)
+
+
+def _sub_agents_of(scope: Scope, row: SessionRow, stretches: Sequence[Condition]) -> Condition:
+    """The messages of all sub-agents below the runs that wrote these."""
+    writers = (select(_c.run_id).where(which, VISIBLE) for which in stretches)
+    above = {run_id for query in writers for run_id in scope.scalars(current_read(scope, query))}
+    below = set()
+    # A child's id is above its parent's, so one pass finds every depth.
+    for run_id, parent_id in sorted(scope.execute(current_read(scope, _children(row)))):
+        if parent_id in above or parent_id in below:
+            below.add(run_id)
+    return and_(~ON_LINE, _c.run_id.in_(below))
+
+
+def _variants_from(scope: Scope, row: SessionRow, position: int) -> Iterator[Condition]:
+    """The rows of the variants that go on from the current line's message there, or a later one."""
     doomed = entries(scope, row.session_id, parting(CURRENT, position))
     for variant in doomed:  # The list grows by the variants within each.
         doomed += entries(scope, row.session_id, parting(variant.line))
         own = _compactions(scope, row.session_id, variant)
         for entry in (variant, *(compaction for compaction in own if compaction.last >= position)):
-            soft_delete(scope, row, rows_of(entry))
+            yield rows_of(entry)
 
 
 def _path(scope: Scope, session_id: int, line: int, locked: bool = True) -> list[Any]:
