@@ -89,7 +89,8 @@ class IndexMethods(BaseRepository):
 
         With an embedder of a new name, it embeds all again. It runs beside live traffic and goes on
         where an earlier run stopped; the embedder's errors pass through. Returns how many sessions
-        it brought up to date. Where there are other owners, the repository needs `all_owners`.
+        it brought up to date: none without an index or an embedder. Where there are other owners,
+        the repository itself needs `all_owners`.
         """
         store, done = self._store, 0
         require_whose(store, all_owners)
@@ -98,11 +99,7 @@ class IndexMethods(BaseRepository):
             raise InvalidInputError("an embedder would hold the transaction up; call this outside")
         store.read(refuse_without_keys)
         has_entries = store.read(Scope.has_table, search_terms.name)
-        if not (has_entries or embedder):
-            raise InvalidInputError(
-                "there is no index: call enable_search_index, or give `embedder`"
-            )
-        for owner in store.each_owner(all_owners):
+        for owner in store.each_owner(all_owners) if has_entries or embedder else ():
             updated, last = _update_words(owner, has_entries), (0, 0)
             while embedder and (places := owner.read(_unembedded, last, embedder.name)):
                 _embed(owner, owner.read(_missing, places), owner.write, wait=True)
