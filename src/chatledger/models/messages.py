@@ -371,6 +371,54 @@ def visible_text(content: str, parts: list[ContentPart]) -> str:
     return "\n".join(texts) if texts else content
 
 
+# A provider's name for a tier or a tool. A breakdown outlives redaction, so it has room for no text.
+WORD = re.compile("[a-z0-9_.-]{0,40}")
+Word = Annotated[str, Field(strict=True, pattern=f"^{WORD.pattern}$")]
+
+
+class ModelUsage(Value):
+    """What another model, such as an advisor, used within a reply. The counts are as in `Usage`."""
+
+    model: Annotated[Text, Field(max_length=MAX_KEY_LENGTH)]
+    prompt_tokens: Int64 = 0
+    completion_tokens: Int64 = 0
+    cached_tokens: Int64 = 0
+    cache_write_tokens: Int64 = 0
+    cache_write_1h_tokens: Int64 = 0
+
+
+class Breakdown(Value):
+    """What a call's price depends on, beyond its model and its token counts.
+
+    `service_tier` ("flex", "priority", "batch"), `speed` ("fast") and `region` ("us") are the
+    provider's words, and empty for the standard. `local` says that llama.cpp, Ollama or vLLM
+    answered. Each number of tokens is a share of a count in `Usage`, and `input_…` includes
+    `cached_…`. `tools` counts the uses of the provider's own tools, such as "web_search".
+    The tokens of `other_models` are in none of the call's counts, but are in its `cost`.
+    """
+
+    service_tier: Word = ""
+    speed: Word = ""
+    region: Word = ""
+    local: bool = False
+    cache_write_1h_tokens: Int64 = 0
+    input_audio_tokens: Int64 = 0
+    input_image_tokens: Int64 = 0
+    input_video_tokens: Int64 = 0
+    cached_audio_tokens: Int64 = 0
+    cached_image_tokens: Int64 = 0
+    cached_video_tokens: Int64 = 0
+    output_audio_tokens: Int64 = 0
+    output_image_tokens: Int64 = 0
+    output_video_tokens: Int64 = 0
+    tools: dict[Word, Int64] = Field(default_factory=dict)
+    other_models: list[ModelUsage] = Field(default_factory=list)
+
+
+def _unless_empty(breakdown: Breakdown | None) -> Breakdown | None:
+    return breakdown if breakdown and any(vars(breakdown).values()) else None
+
+
 class _Counts(Value):
     prompt_tokens: Int64 = 0
     completion_tokens: Int64 = 0
@@ -379,6 +427,7 @@ class _Counts(Value):
     reasoning_tokens: Int64 = 0
     cache_write_tokens: Int64 = 0
     cost: Dollars | None = None
+    breakdown: Annotated[Breakdown | None, AfterValidator(_unless_empty)] = None
 
     @model_validator(mode="after")
     def _sum_unless_given(self) -> Self:
@@ -399,16 +448,17 @@ class Usage(_Counts):
     """What one call used and cost.
 
     Prompt tokens include those read from and written to a cache; completion tokens include
-    reasoning. `cost` is in US dollars, and None if it is not known.
+    reasoning. `cost` is in US dollars, and None if it is not known. `breakdown` is None for text
+    at the standard rate.
     """
 
 
-TOKEN_COUNTS = tuple(name for name in Usage.model_fields if name != "cost")
+TOKEN_COUNTS = tuple(name for name in Usage.model_fields if name.endswith("_tokens"))
 _get_counts = itemgetter(*TOKEN_COUNTS)
 
 
 def has_usage(fields: Mapping[str, Any]) -> bool:
-    """Whether the fields of a `Usage` or a `Message` say anything. A cost of 0 does."""
+    """Whether the fields of a `Usage` or a `Message` have a count or a cost, be that 0."""
     return fields["cost"] is not None or any(_get_counts(fields))
 
 
@@ -504,7 +554,8 @@ class ChatMessage(_Body):
     @field_validator("usage")
     @classmethod
     def _none_when_zero(cls, usage: Usage | None) -> Usage | None:
-        return usage if usage and has_usage(vars(usage)) else None
+        # A stream that stops before its counts have come still has its tier.
+        return usage if usage and (usage.breakdown or has_usage(vars(usage))) else None
 
 
 class Message(_Counts, _Body):
@@ -553,7 +604,8 @@ class Message(_Counts, _Body):
         fields = vars(self)
         counts = {name: fields[name] for name in _COUNT_FIELDS}
         body = {name: fields[name] for name in _BODY_FIELDS}
-        return ChatMessage(**body, usage=Usage(**counts) if has_usage(counts) else None)
+        is_known = counts["breakdown"] or has_usage(counts)
+        return ChatMessage(**body, usage=Usage(**counts) if is_known else None)
 
 
 AnyMessage = ChatMessage | Message
