@@ -47,11 +47,11 @@ from chatledger.formats.shared.notes import (
     text_spans,
 )
 from chatledger.formats.shared.outcome import concluded
+from chatledger.formats.shared.usage import anthropic_usage
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
     child,
-    count,
     filled,
     legal_name,
     new_call,
@@ -405,26 +405,9 @@ def decode_response(response: object) -> list[ChatMessage]:
     handovers = [index for index, block in enumerate(blocks) if block.get("type") == "fallback"]
     declined = len(blocks) if body.get("stop_reason") == "refusal" else max(handovers, default=0)
     turn = {"role": "assistant", "content": blocks or ""}
-    usage = child(body, "usage")
-    cached, written = (_spent(usage, f"cache_{how}_input_tokens") for how in ("read", "creation"))
-    return concluded(
-        CODEC.folded(_decode_turn(turn, "response", declined)),
-        string(body, "model"),
-        body.get("stop_reason"),
-        usage,
-        prompt_tokens=_spent(usage, "input_tokens") + cached + written,
-        completion_tokens=_spent(usage, "output_tokens"),
-        cached_tokens=cached,
-        cache_write_tokens=written,
-        reasoning_tokens=count(child(usage, "output_tokens_details"), "thinking_tokens"),
-    )
-
-
-def _spent(usage: Json, key: str) -> int:
-    """A count with that of the reply's compactions, which the top level leaves out."""
-    iterations = usage["iterations"] if isinstance(usage.get("iterations"), list) else []
-    compactions = [spent for spent in iterations if dig(spent, "type") == "compaction"]
-    return sum(count(spent, key) for spent in (usage, *compactions))
+    messages = CODEC.folded(_decode_turn(turn, "response", declined))
+    model, ending = string(body, "model"), body.get("stop_reason")
+    return concluded(messages, model, ending, anthropic_usage(body))
 
 
 def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:

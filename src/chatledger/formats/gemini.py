@@ -7,11 +7,9 @@ and responses, sources, and streams, in which each chunk is a response that hold
 import hashlib
 import re
 import secrets
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic.alias_generators import to_camel
 from pydantic.alias_generators import to_snake as snake_case
 
 from chatledger.errors import FormatError
@@ -33,11 +31,12 @@ from chatledger.formats.shared.codec import (
 from chatledger.formats.shared.media import guess_type, inline
 from chatledger.formats.shared.notes import Piece, note, notes, remainder, restore
 from chatledger.formats.shared.outcome import concluded
+from chatledger.formats.shared.usage import gemini_usage, summed
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
+    camel,
     child,
-    count,
     filled,
     from_json,
     legal_name,
@@ -63,6 +62,7 @@ from chatledger.models import (
     Source,
     TextPart,
     ToolCall,
+    Usage,
 )
 from chatledger.models.encoded import standard_base64
 from chatledger.models.facts import dig, tells
@@ -92,7 +92,7 @@ _TO_URL_SAFE = str.maketrans("+/", "-_")
 
 def _camel_cased(block: Json) -> tuple[Json, list[str]]:
     """The part with the keys that we read in camelCase, and those that were in snake_case."""
-    camel: Json = {}
+    cased: Json = {}
     snake: list[str] = []
     for key, value in block.items():
         if key in _CAMEL and _CAMEL[key] not in block:
@@ -101,8 +101,8 @@ def _camel_cased(block: Json) -> tuple[Json, list[str]]:
         if key in _MEDIA_KEYS and isinstance(value, dict):
             value, inner = _camel_cased(value)
             snake += inner
-        camel[key] = value
-    return camel, snake
+        cased[key] = value
+    return cased, snake
 
 
 def _to_snake(block: Json, snake: list[str]) -> Json:
@@ -121,11 +121,11 @@ def _is_signed(block: Json) -> bool:
 
 
 def _read(block: Json) -> ContentPart | None:
-    camel, snake = _camel_cased(block)
+    cased, snake = _camel_cased(block)
     part: ContentPart
-    match camel:
+    match cased:
         case {"text": str(text), "thought": True}:
-            signature = string(camel, "thoughtSignature")
+            signature = string(cased, "thoughtSignature")
             part = ReasoningPart(text=text, signature=signature, provider=NAME)
         case {"text": str(text)}:
             return new_text(text)
@@ -233,29 +233,21 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The first candidate of a `GenerateContentResponse`, or of its JSON, with model and usage."""
-    body = _camel(pick(response, *_RESPONSE_KEYS, *map(snake_case, _RESPONSE_KEYS)))
+    body = camel(pick(response, *_RESPONSE_KEYS, *map(snake_case, _RESPONSE_KEYS)))
     if not body:
         raise FormatError("candidates should be a list")
     # A prompt that was blocked has no candidates, and a reply that was cut short no parts.
-    candidate = _camel(next(iter(objects(body.get("candidates", []), "candidates")), {}))
+    candidate = camel(next(iter(objects(body.get("candidates", []), "candidates")), {}))
     parts = objects(child(candidate, "content").get("parts") or [], "candidates[0].content.parts")
     turn = {"role": "model", "parts": list(map(_without_nulls, parts))}
     [reply] = messages = _decode_turn(turn, "candidates[0].content")
     _make_missing_ids(messages, secrets.token_hex())
     keep_sources(reply, sources_of(reply.text, candidate))
-    usage = _camel(child(body, "usageMetadata"))
-    thoughts = count(usage, "thoughtsTokenCount")
-    is_blocked = _camel(child(body, "promptFeedback")).get("blockReason")
-    return concluded(
-        CODEC.folded(messages),
-        string(body, "modelVersion"),
-        "content_filter" if is_blocked else candidate.get("finishReason"),
-        usage,
-        prompt_tokens=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
-        completion_tokens=count(usage, "candidatesTokenCount") + thoughts,
-        cached_tokens=count(usage, "cachedContentTokenCount"),
-        reasoning_tokens=thoughts,
-    )
+    is_blocked = camel(child(body, "promptFeedback")).get("blockReason")
+    ending = "content_filter" if is_blocked else candidate.get("finishReason")
+    model = string(body, "modelVersion")
+    usage = gemini_usage(model, child(body, "usageMetadata"), candidate)
+    return concluded(CODEC.folded(messages), model, ending, usage)
 
 
 def encode(messages: Iterable[AnyMessage], *, strict: bool = False) -> dict[str, Any]:
@@ -315,14 +307,14 @@ def _decode_turn(wire: Json, place: str, role: Role | None = None) -> list[ChatM
 
 
 def _decode_piece(block: Json, role: Role, place: str) -> Piece | ChatMessage:
-    camel, snake = _camel_cased(block)
-    if role == "assistant" and isinstance(wire := camel.get("functionCall"), dict):
+    cased, snake = _camel_cased(block)
+    if role == "assistant" and isinstance(wire := cased.get("functionCall"), dict):
         arguments = to_json({} if wire.get("args") is None else wire["args"])
         call = new_call(string(wire, "id"), string(wire, "name"), arguments)
         note(call, NAME, snake=snake, no_id=not call.id)
         note(call, NAME, **remainder(block, _write_call(call)))
         return call
-    if role == "user" and isinstance(wire := camel.get("functionResponse"), dict):
+    if role == "user" and isinstance(wire := cased.get("functionResponse"), dict):
         result = _decode_result(wire, place)
         note(result, NAME, snake=snake, no_id=not result.tool_call_id)
         written = _write_result(Step(0, result, "tool", parts=result.parts))
@@ -438,8 +430,8 @@ def _write_result(step: Step) -> Json:
 
 def sources_of(text: str, candidate: Json) -> list[Source]:
     """What a reply with this `text` was grounded on, and what it recites."""
-    metadata = _camel(candidate)
-    grounding, data = _camel(child(metadata, "groundingMetadata")), text.encode()
+    metadata = camel(candidate)
+    grounding, data = camel(child(metadata, "groundingMetadata")), text.encode()
 
     def source(about: Json, place: Json) -> Source:
         # Offsets count bytes, from the start of one part. So the quoted words decide.
@@ -455,23 +447,23 @@ def sources_of(text: str, candidate: Json) -> list[Source]:
 
     # A chunk has one key, for its kind: web, maps, image or retrievedContext.
     listed = _listed(grounding, "groundingChunks")
-    chunks = {i: _camel(child(chunk, next(iter(chunk), ""))) for i, chunk in enumerate(listed)}
+    chunks = {i: camel(child(chunk, next(iter(chunk), ""))) for i, chunk in enumerate(listed)}
     cited = [
-        (index, _camel(child(support, "segment")))
+        (index, camel(child(support, "segment")))
         for support in _listed(grounding, "groundingSupports")
         if isinstance(indexes := support.get("groundingChunkIndices"), list)
         for index in indexes
         if isinstance(index, int) and index in chunks
     ]
     cited += [(index, {}) for index in sorted(chunks.keys() - dict(cited))]
-    recited = _listed(_camel(child(metadata, "citationMetadata")), "citations", "citationSources")
+    recited = _listed(camel(child(metadata, "citationMetadata")), "citations", "citationSources")
     found = [source(chunks[i], segment) for i, segment in cited] + [source(c, c) for c in recited]
     return [source for source in found if source.url or source.title]
 
 
 def _listed(wire: Json, *keys: str) -> list[Json]:
     lists = (items for key in keys if isinstance(items := wire.get(key), list))
-    return [_camel(item) if isinstance(item, dict) else {} for items in lists for item in items]
+    return [camel(item) if isinstance(item, dict) else {} for items in lists for item in items]
 
 
 # The lists in a candidate's metadata, of which each chunk has only the new items.
@@ -504,25 +496,25 @@ class ChunkAssembler(Assembler):
         self._open_call: Json | None = None  # A call whose arguments are still arriving.
         self._cited: list[Json] = [{}]  # The `_CITING` metadata of each request.
         self._earlier_parts = 0  # How many of the parts belong to earlier requests.
-        self._earlier_usage: Counter[str] = Counter()
+        self._earlier_usage: list[Usage] = []
 
     def _take(self, event: Json) -> None:
-        chunk = _camel(event)
+        chunk = camel(event)
         if not chunk.keys() & {*_RESPONSE_KEYS, "responseId", "error", "sdkHttpResponse"}:
             raise FormatError("a chunk from Gemini should have candidates")
         if self.ended and self._answers_calls(chunk):
-            spent = self._response.pop("usageMetadata")
-            self._earlier_usage.update({key: count(spent, key) for key in spent})
+            self._earlier_usage.append(self._usage(self._parts[self._earlier_parts :]))
+            del self._response["usageMetadata"]
             self._earlier_parts, self._candidate = len(self._parts), {}
             self._cited.append({})
             self.ended = False
         self._response |= without(chunk, "candidates", "usageMetadata")
-        usage = child(self._response, "usageMetadata") | _camel(child(chunk, "usageMetadata"))
+        usage = child(self._response, "usageMetadata") | camel(child(chunk, "usageMetadata"))
         self._response["usageMetadata"] = usage
         if "error" in chunk:
             self._fail(chunk)
-        self.ended |= "blockReason" in _camel(child(chunk, "promptFeedback"))
-        for candidate in map(_camel, objects(chunk.get("candidates", []), "candidates")):
+        self.ended |= "blockReason" in camel(child(chunk, "promptFeedback"))
+        for candidate in map(camel, objects(chunk.get("candidates", []), "candidates")):
             if position(candidate, "index") == 0:
                 self._candidate |= without(candidate, *_CITING)
                 self._add_citations(candidate)
@@ -547,16 +539,18 @@ class ChunkAssembler(Assembler):
     def _add_citations(self, candidate: Json) -> None:
         for name in _CITING.keys() & candidate.keys():
             metadata, gathered = (
-                _camel(child(candidate, name)),
+                camel(child(candidate, name)),
                 self._cited[-1].setdefault(name, {}),
             )
             for key in _CITING[name]:
                 so_far, new = gathered.setdefault(key, []), _listed(metadata, key)
                 so_far += new[len(so_far) :] if new[: len(so_far)] == so_far else new
+            if isinstance(queries := metadata.get("webSearchQueries"), list):
+                gathered.setdefault("webSearchQueries", []).extend(queries)
 
     def _add(self, part: Json) -> None:
-        call = _camel(child(_camel(part), "functionCall"))
-        is_end = _camel(part).get("functionCall") is not None and "name" not in call
+        call = camel(child(camel(part), "functionCall"))
+        is_end = camel(part).get("functionCall") is not None and "name" not in call
         if isinstance(part.get("text"), str):
             self._add_text(part)
         elif call.keys() & {"partialArgs", "willContinue"} or (self._open_call and is_end):
@@ -583,39 +577,40 @@ class ChunkAssembler(Assembler):
         if self._open_call is None or "name" in call:
             self._open_call = {"functionCall": {"args": {}}}
             self._parts.append(self._open_call)
-        self._open_call |= without(_camel(part), "functionCall")
+        self._open_call |= without(camel(part), "functionCall")
         gathered = self._open_call["functionCall"]
         gathered |= settled(without(call, "partialArgs", "willContinue"))
         for argument in objects(call.get("partialArgs", []), "partialArgs"):
-            _set_argument(gathered, _camel(argument))
+            _set_argument(gathered, camel(argument))
         if not call.get("willContinue"):
             self._open_call = None
 
     def _content(self) -> list[Json]:
         return self._parts
 
+    def _usage(self, parts: list[Json]) -> Usage:
+        """That of the latest request, which brought these parts."""
+        model = string(self._response, "modelVersion")
+        candidate = self._cited[-1] | {"content": {"parts": parts}}
+        return gemini_usage(model, child(self._response, "usageMetadata"), candidate)
+
     def _decode(self, content: list[Json]) -> list[ChatMessage]:
         earlier, latest = content[: self._earlier_parts], content[self._earlier_parts :]
         parts = [part for part in earlier if not _is_call(part)] + latest
         candidate = self._candidate | {"content": {"role": "model", "parts": parts}}
         said = self._candidate or "promptFeedback" not in self._response
-        usage = child(self._response, "usageMetadata")
-        usage = usage | {key: n + count(usage, key) for key, n in self._earlier_usage.items()}
-        response = {"candidates": [candidate] if said else [], "usageMetadata": usage}
-        [reply] = decode_response(self._response | response)
+        [reply] = decode_response(self._response | {"candidates": [candidate] if said else []})
+        usage = self._usage(latest)
+        reply.usage = summed([*self._earlier_usage, usage]) if self._earlier_usage else usage
         for cited in self._cited if content else ():
             keep_sources(reply, reply.sources + sources_of(reply.text, cited))
-        ran = [_without_nulls(_camel(part)["functionCall"]) for part in earlier if _is_call(part)]
+        ran = [_without_nulls(camel(part)["functionCall"]) for part in earlier if _is_call(part)]
         note(reply, NAME, ran=filled(calls=plain(ran)))
         return [reply]
 
 
 def _is_call(part: Json) -> bool:
-    return bool(child(_camel(part), "functionCall"))
-
-
-def _camel(wire: Json) -> Json:
-    return {to_camel(key) if "_" in key else key: item for key, item in without(wire).items()}
+    return bool(child(camel(part), "functionCall"))
 
 
 def _set_argument(call: Json, argument: Json) -> None:

@@ -16,11 +16,11 @@ from chatledger.formats.shared.codec import Codec, Step, report_size
 from chatledger.formats.shared.notes import note, notes, remainder, restore, unpin
 from chatledger.formats.shared.outcome import annotated_sources, concluded, error_text
 from chatledger.formats.shared.think_tags import as_tagged, tagged, untagged
+from chatledger.formats.shared.usage import OPENAI_KEYS, chat_usage
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
     child,
-    count,
     filled,
     legal_name,
     new_call,
@@ -76,7 +76,7 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The first choice of a `ChatCompletion`, or of its JSON, with the model and the usage."""
-    body = pick(response, "choices", "model", "usage", "citations", "search_results")
+    body = pick(response, "choices", "citations", "search_results", *OPENAI_KEYS)
     choices = objects(body.get("choices"), "choices")
     if not choices or not isinstance(wire := choices[0].get("message"), dict):
         raise FormatError("choices[0].message should be an object")
@@ -85,27 +85,9 @@ def decode_response(response: object) -> list[ChatMessage]:
     keep_sources(reply, _listed_sources(body, {source.url for source in cited}) + cited)
     if error := choices[0].get("error"):
         keep_error(reply, error_text(error))
-    usage, ending = child(body, "usage"), choices[0].get("finish_reason")
-    prompt = count(usage, "prompt_tokens")
-    details = child(usage, "prompt_tokens_details")
-    return concluded(
-        [reply],
-        string(body, "model"),
-        "refusal" if ending == "stop" and wire.get("refusal") else ending,
-        usage,
-        prompt_tokens=prompt,
-        # Some compatible providers count reasoning in the total alone.
-        completion_tokens=max(
-            count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt
-        ),
-        cached_tokens=count(details, "cached_tokens")
-        or count(usage, "prompt_cache_hit_tokens")  # DeepSeek's name.
-        or count(usage, "cached_tokens"),  # Kimi's.
-        # LiteLLM passes on Anthropic's own name for it.
-        cache_write_tokens=count(details, "cache_write_tokens")
-        or count(usage, "cache_creation_input_tokens"),
-        reasoning_tokens=count(child(usage, "completion_tokens_details"), "reasoning_tokens"),
-    )
+    ending = choices[0].get("finish_reason")
+    ending = "refusal" if ending == "stop" and wire.get("refusal") else ending
+    return concluded([reply], string(body, "model"), ending, chat_usage(body))
 
 
 def encode(
@@ -468,6 +450,8 @@ class ChunkAssembler(Assembler):
 
     def _take_choice(self, choice: Json) -> None:
         self._choice |= filled(**without(choice, "delta", "logprobs")) | {"index": 0}
+        if "stop_reason" in choice:  # Even a null one tells that this is vLLM.
+            self._choice.setdefault("stop_reason", None)
         self.ended |= bool(choice.get("finish_reason"))
         if choice.get("finish_reason") == "error" or choice.get("error"):
             self._fail(choice.get("error"))

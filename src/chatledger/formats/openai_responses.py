@@ -51,11 +51,11 @@ from chatledger.formats.shared.outcome import (
     responses_ending,
 )
 from chatledger.formats.shared.think_tags import as_tagged, tagged, untagged
+from chatledger.formats.shared.usage import OPENAI_KEYS, responses_usage
 from chatledger.formats.shared.wire import (
     Json,
     Losses,
     child,
-    count,
     new_message,
     new_text,
     objects,
@@ -112,25 +112,19 @@ def decode(payload: object) -> list[ChatMessage]:
 
 def decode_response(response: object) -> list[ChatMessage]:
     """The messages in a `Response`, or in its JSON, with the model and the usage."""
-    keys = "output", "model", "usage", "store", "status", "incomplete_details", "error"
-    body = pick(response, *keys)
+    keys = "output", "tool_usage", "store", "status", "incomplete_details", "error"
+    body = pick(response, *keys, *OPENAI_KEYS)
     items = [_replayable(item) for item in objects(body.get("output"), "output")]
     messages = _decode_items(items, "output")
     if body.get("store") is False:
         for part in (part for message in messages for part in message.parts):
             if part.type == "reasoning" and not notes(part, NAME).keys() & {"in_content", "think"}:
                 note(part, NAME, unstored=not part.signature)
-    usage = child(body, "usage")
     messages = concluded(
         CODEC.folded(messages),
         string(body, "model"),
         "refusal" if any(map(_refuses, items)) else responses_ending(body),
-        usage,
-        prompt_tokens=count(usage, "input_tokens"),
-        completion_tokens=count(usage, "output_tokens"),
-        cached_tokens=count(child(usage, "input_tokens_details"), "cached_tokens"),
-        cache_write_tokens=count(child(usage, "input_tokens_details"), "cache_write_tokens"),
-        reasoning_tokens=count(child(usage, "output_tokens_details"), "reasoning_tokens"),
+        responses_usage(body),
     )
     if body.get("error"):
         keep_error(messages[-1], error_text(body))

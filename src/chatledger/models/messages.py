@@ -371,7 +371,7 @@ def visible_text(content: str, parts: list[ContentPart]) -> str:
     return "\n".join(texts) if texts else content
 
 
-# A provider's name for a tier or a tool. A breakdown outlives redaction, so it has room for no text.
+# The name of a tier or a tool. A breakdown outlives redaction, so it has no room for text.
 WORD = re.compile("[a-z0-9_.-]{0,40}")
 Word = Annotated[str, Field(strict=True, pattern=f"^{WORD.pattern}$")]
 
@@ -392,15 +392,17 @@ class Breakdown(Value):
 
     `service_tier` ("flex", "priority", "batch"), `speed` ("fast") and `region` ("us") are the
     provider's words, and empty for the standard. `local` says that llama.cpp, Ollama or vLLM
-    answered. Each number of tokens is a share of a count in `Usage`, and `input_…` includes
-    `cached_…`. `tools` counts the uses of the provider's own tools, such as "web_search".
-    The tokens of `other_models` are in none of the call's counts, but are in its `cost`.
+    answered, and `several_requests` that the counts are sums, so that no prompt was that long.
+    Each number of tokens is a share of a count in `Usage`, and `input_…` includes `cached_…`.
+    `tools` counts the uses of the provider's own tools, such as "web_search". The tokens of
+    `other_models` are in none of the call's counts, but are in its `cost`.
     """
 
     service_tier: Word = ""
     speed: Word = ""
     region: Word = ""
     local: bool = False
+    several_requests: bool = False
     cache_write_1h_tokens: Int64 = 0
     input_audio_tokens: Int64 = 0
     input_image_tokens: Int64 = 0

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from chatledger.formats.shared.wire import Json, child, count, string
 from chatledger.models import ChatMessage, Source, ToolCall, Usage
 from chatledger.models.facts import dig
-from chatledger.models.messages import EXACT, MAX_INT64, Dollars, FinishReason, well_formed
+from chatledger.models.messages import EXACT, Dollars, FinishReason, well_formed
 
 _WORDS: dict[FinishReason, str] = {
     "": "finish_reason_unspecified in_progress queued",
@@ -93,8 +93,10 @@ def dollars(amount: object) -> Decimal | None:
 
 
 def stated_cost(usage: Json) -> Decimal | None:
-    """The cost that a gateway such as OpenRouter adds to `usage`."""
-    cost = dollars(usage.get("cost"))
+    """The cost that OpenRouter, Perplexity or xAI adds to `usage`."""
+    if ticks := count(usage, "cost_in_usd_ticks"):
+        return dollars(EXACT.scaleb(Decimal(ticks), -10))
+    cost = dollars(child(usage, "cost").get("total_cost", usage.get("cost")))
     if cost is None or not usage.get("is_byok"):
         return cost
     # With the host's own provider key, that was only the gateway's fee.
@@ -103,7 +105,7 @@ def stated_cost(usage: Json) -> Decimal | None:
 
 
 def concluded(
-    messages: list[ChatMessage], model: str, ending: object, usage: Json, **counts: int
+    messages: list[ChatMessage], model: str, ending: object, usage: Usage
 ) -> list[ChatMessage]:
     """A response's messages with its model and ids, and its outcome on the model's last one."""
     written = [message for message in messages if message.role == "assistant"]
@@ -114,7 +116,6 @@ def concluded(
         message.model = model
         give_ids(message.tool_calls)
     last = written[-1]
-    tokens = {name: min(value, MAX_INT64) for name, value in counts.items()}
-    last.usage = Usage.model_validate({**tokens, "cost": stated_cost(usage)})
+    last.usage = usage
     last.finish_reason = finish_reason(ending, last)
     return messages

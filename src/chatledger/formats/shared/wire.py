@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from chatledger.errors import ChatLedgerWarning, FormatError
 from chatledger.models import ChatMessage, Role, TextPart, ToolCall
 from chatledger.models.messages import MAX_JSON_DEPTH, AnyMessage, trusted, well_formed
@@ -99,6 +101,12 @@ def child(wire: Json, key: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def children(wire: Json, key: str) -> list[Json]:
+    """The objects in the list at `key`, if it is one."""
+    value = wire.get(key)
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def count(wire: Json, key: str) -> int:
     """The token count at `key`, or 0."""
     value = wire.get(key)
@@ -113,6 +121,11 @@ def filled(**fields: Any) -> Json:
 def without(wire: Json, *keys: str) -> Json:
     """A response's object less its nulls, which SDKs add and APIs refuse, and less `keys`."""
     return {key: value for key, value in wire.items() if value is not None and key not in keys}
+
+
+def camel(wire: Json) -> Json:
+    """One of Google's objects less its nulls, with its own keys in camelCase."""
+    return {to_camel(key) if "_" in key else key: item for key, item in without(wire).items()}
 
 
 def to_json(value: object) -> str:
