@@ -13,7 +13,8 @@ require("genai_prices", extra="prices")
 import genai_prices
 from genai_prices.types import PriceCalculation, TieredPrices
 
-from chatledger import Breakdown, ChatMessage, Message, Usage
+from chatledger import ChatMessage, Message, Usage
+from chatledger.models.messages import Breakdown
 
 __all__ = ["price"]
 
