@@ -19,6 +19,8 @@ REFERENCE = Path(__file__).parents[2] / "docs/api.md"
 _SET_UP = "upgrade", "close", "for_owner", "owner", "using", "transaction"
 INTEGRATIONS = {
     "adk": "adk.md",
+    "claude_agent": "claude-agent.md",
+    "kit": "adapters.md",
     "langchain": "langchain.md",
     "langgraph": "langgraph.md",
     "openai_agents": "openai-agents.md",

@@ -17,7 +17,7 @@ from chatledger.errors import ChatLedgerError, FormatError, LimitError
 from chatledger.formats.shared.wire import Json, child, string, to_json
 from chatledger.models import Role
 from chatledger.models.messages import describe, well_formed
-from chatledger.transfer import chatgpt, claude, history_format, open_webui
+from chatledger.transfer import chatgpt, claude, claude_code, history_format, open_webui
 from chatledger.transfer.conversations import (
     BY_CONTENT,
     Conversation,
@@ -40,7 +40,7 @@ from chatledger.transfer.sources import (
 from chatledger.transfer.unread import check, count_messages
 
 _CHATS = {"chatgpt": chatgpt.decode, "claude": claude.decode, "open_webui": open_webui.decode}
-FORMATS = ("history", *_CHATS, "sharegpt", *READERS)
+FORMATS = ("history", *_CHATS, "claude_code", "sharegpt", *READERS)
 BACKUP_HEADER = "chatledger_backup"
 
 _SHARE_MESSAGES = ("openai_chat", "anthropic")
@@ -168,6 +168,9 @@ class Record(NamedTuple):
 
 def records(document: Document, limits: ImportLimits) -> Iterator[Record]:
     """A fault in a line spoils that line alone; a syntax error in an array, all that follows."""
+    if claude_code.is_metadata(document) or claude_code.is_transcript(document):
+        yield from _transcript(document, limits)
+        return
     if _has_lines(document.head):
         rows = lines(document, limits.conversation_bytes)
         yield from (_record(place, line, limits) for place, line in rows)
@@ -182,6 +185,30 @@ def records(document: Document, limits: ImportLimits) -> Iterator[Record]:
             yield record._replace(fault=whole if is_located else FormatError(NOT_JSON))
             return
         yield record
+
+
+def _transcript(document: Document, limits: ImportLimits) -> Iterator[Record]:
+    """Claude Code's lines are entries of one conversation. The last may be half written."""
+    entries: list[Json] = []
+    size, most = 0, limits.conversation_bytes
+    if claude_code.is_metadata(document):
+        about = _record(document.name, document.head, limits)
+        if not isinstance(about.value, dict):
+            raise about.fault or FormatError("a sub-agent's metadata should be an object")
+        entries.append(about.value | {"type": "agent_metadata"})
+    for place, line in () if entries else lines(document, most):
+        if not line or (size := size + len(line)) > most:
+            raise LimitError(f"larger than the limit of {most} bytes; raise `conversation_bytes`")
+        check_messages(len(entries) + 1, limits.max_messages)
+        record = _record(place, line, limits)
+        if isinstance(record.value, dict) and "type" in record.value:
+            entries.append(record.value)
+        else:
+            yield Record(place, fault=record.fault or FormatError("an entry should have a `type`"))
+    try:
+        yield Record(document.name, claude_code.decode(entries, document.name), size)
+    except ValidationError as error:
+        raise FormatError(describe(error)) from None
 
 
 def _record(place: str, data: bytes | bytearray, limits: ImportLimits) -> Record:
@@ -361,6 +388,10 @@ def _first_format(records: Iterator[Record]) -> tuple[str, Iterator[Record]]:
 
 
 def _format_of(value: Any, given: str | None, usual: str) -> str:
+    if isinstance(value, claude_code.Transcript):
+        if given not in (None, "claude_code"):
+            raise FormatError(f"not {given}, but Claude Code's transcript")
+        return "claude_code"
     if (kind := other_kind(value)) and not is_conversation(value):
         raise FormatError(f"not a conversation, but {kind}")
     names = [given] if given else recognise(value)
@@ -376,8 +407,12 @@ def _format_of(value: Any, given: str | None, usual: str) -> str:
 
 
 def _decode(value: Any, name: str, place: str, unfolding: Unfolding) -> Conversation:
+    if isinstance(value, claude_code.Transcript):
+        return value
     if not isinstance(value, dict):
         raise FormatError("a conversation should be an object")
+    if name == "claude_code":
+        raise FormatError("not Claude Code's transcript, which has an entry on each line")
     most = unfolding.most_messages
     if name == "history":
         return Conversation(*history_format.decode(value, place, most))
