@@ -310,6 +310,11 @@ def with_approval(call: ToolCall, stage: Approval, reason: str = "") -> ToolCall
     return call.model_copy(update={"extras": call.extras | {OWN: noted}})
 
 
+def without_pending_approvals(calls: list[ToolCall]) -> list[ToolCall]:
+    pending = "requested", "approved"
+    return [with_approval(call, "lapsed") if call.approval in pending else call for call in calls]
+
+
 def json_object(text: str) -> dict[str, Any] | None:
     """The object that `text` spells in strict JSON, which has no NaN, or None."""
     try:

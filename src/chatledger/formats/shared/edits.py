@@ -10,7 +10,7 @@ from typing import Any
 from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.wire import Json, child, filled, without
 from chatledger.models import ContentPart, Message, ReasoningPart, TextPart, ToolCall
-from chatledger.models.messages import OWN
+from chatledger.models.messages import OWN, without_pending_approvals
 
 # By format, the values that repeat, sign or point into a message's text, reasoning or arguments.
 # A path starts at the provider's or framework's own object, wherever the notes hold its remainder.
@@ -142,7 +142,7 @@ def redacted_fields(message: Message, text: str) -> dict[str, Any]:
     """The fields that change when `text` takes the place of all that a message said."""
     calls = [
         ToolCall(id=call.id, name=call.name, arguments="{}", extras=_structure(call.extras))
-        for call in message.tool_calls
+        for call in without_pending_approvals(message.tool_calls)  # It would run with no arguments.
     ]
     extras = _structure(message.extras)
     return _changed(
