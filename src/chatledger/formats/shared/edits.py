@@ -58,6 +58,7 @@ DERIVED = {
     OWN: {"text": "sources"},
     "chatgpt": {"text": "citations content_references"},
     "claude": {"text": "citations"},
+    "claude_code": {"text": "toolUseResult mcpMeta"},
     "open_webui": {"text": "sources citations merged"},
 }
 
@@ -88,6 +89,7 @@ STRUCTURE = {
         fields.actions.end_of_agent fields.actions.rewind_before_invocation_id""",
     "history": "unanswered repeats_id before fields.id",
     "chatgpt": "",
+    "claude_code": "summary copy",
     OWN: "approval",
 }
 _REMAINDERS = ("keys", "omit", "item", "fields", "part", "shape", "raw", "invalid")
