@@ -27,6 +27,7 @@ from chatledger.errors import (
 )
 from chatledger.models import (
     AudioPart,
+    Breakdown,
     ChatMessage,
     ContentPart,
     Delta,
@@ -36,6 +37,7 @@ from chatledger.models import (
     ImageUrlPart,
     Media,
     Message,
+    ModelUsage,
     OpaquePart,
     Page,
     Preview,
@@ -65,6 +67,7 @@ __all__ = [
     "AsyncMessageStream",
     "AsyncRepository",
     "AudioPart",
+    "Breakdown",
     "ChatLedgerError",
     "ChatLedgerWarning",
     "ChatMessage",
@@ -91,6 +94,7 @@ __all__ = [
     "Media",
     "Message",
     "MessageStream",
+    "ModelUsage",
     "NotFoundError",
     "OpaquePart",
     "Page",

@@ -3,11 +3,10 @@ from decimal import Decimal
 
 import pytest
 
-from chatledger import ChatMessage, ImagePart, Message, Usage
+from chatledger import Breakdown, ChatMessage, ImagePart, Message, Usage
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.usage import langchain_breakdown, pydantic_ai_breakdown
 from chatledger.integrations.prices import price
-from chatledger.models.messages import Breakdown
 
 TOKENS = Usage(prompt_tokens=1000, completion_tokens=100)
 

@@ -13,8 +13,7 @@ require("genai_prices", extra="prices")
 import genai_prices
 from genai_prices.types import PriceCalculation, TieredPrices
 
-from chatledger import ChatMessage, Message, Usage
-from chatledger.models.messages import Breakdown
+from chatledger import Breakdown, ChatMessage, Message, Usage
 
 __all__ = ["price"]
 

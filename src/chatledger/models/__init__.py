@@ -3,6 +3,7 @@
 from chatledger.models.media import Media
 from chatledger.models.messages import (
     AudioPart,
+    Breakdown,
     ChatMessage,
     ContentPart,
     FilePart,
@@ -10,6 +11,7 @@ from chatledger.models.messages import (
     ImagePart,
     ImageUrlPart,
     Message,
+    ModelUsage,
     OpaquePart,
     ReasoningPart,
     Role,
@@ -33,6 +35,7 @@ from chatledger.models.results import (
 
 __all__ = [
     "AudioPart",
+    "Breakdown",
     "ChatMessage",
     "ContentPart",
     "Delta",
@@ -42,6 +45,7 @@ __all__ = [
     "ImageUrlPart",
     "Media",
     "Message",
+    "ModelUsage",
     "OpaquePart",
     "Page",
     "Preview",
