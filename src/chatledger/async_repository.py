@@ -10,6 +10,7 @@ from sqlalchemy.util.concurrency import await_only
 from chatledger.db.scope import MAX_APPEND_BYTES, MAX_APPEND_MESSAGES, Price, Settings
 from chatledger.db.threads import exit_stack, interruptible
 from chatledger.errors import InvalidInputError
+from chatledger.models import Embedder
 from chatledger.repository import Methods, Repository
 from chatledger.store.methods import Awaited, P, R
 
@@ -36,11 +37,12 @@ class AsyncRepository(Methods, Awaited):
         price: Price | None = None,
         media: "str | ObjectStore | None" = None,
         keys: Sequence[bytes] | None = None,
+        embedder: Embedder | None = None,
         max_append_messages: int = MAX_APPEND_MESSAGES,
         max_append_bytes: int = MAX_APPEND_BYTES,
         tracing: "bool | TracerProvider" = False,
     ) -> None:
-        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes)
+        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes, embedder)
         source = getattr(database, "sync_engine", database)
         self._open(source, schema, pgbouncer, tracing, settings)
 

@@ -11,6 +11,7 @@ from chatledger.db import migrating
 from chatledger.db.scope import MAX_APPEND_BYTES, MAX_APPEND_MESSAGES, Price, Settings
 from chatledger.db.store import Database, Store
 from chatledger.errors import InvalidInputError
+from chatledger.models import Embedder
 from chatledger.models.messages import checked
 from chatledger.store.appending import AppendMethods
 from chatledger.store.citus import CitusMethods
@@ -19,10 +20,12 @@ from chatledger.store.context import ContextMethods
 from chatledger.store.copies import CopyMethods
 from chatledger.store.encryption import EncryptionMethods
 from chatledger.store.following import FollowMethods
+from chatledger.store.index import IndexMethods
 from chatledger.store.live_runs import LiveRunMethods
 from chatledger.store.media import MediaMethods
 from chatledger.store.messages import MessageMethods
 from chatledger.store.methods import Awaited, operation
+from chatledger.store.recall import RecallMethods
 from chatledger.store.redaction import RedactionMethods
 from chatledger.store.retention import RetentionMethods
 from chatledger.store.runs import RunMethods
@@ -69,6 +72,8 @@ class Methods(
     ContextMethods,
     CompactionMethods,
     SearchMethods,
+    RecallMethods,
+    IndexMethods,
     UsageMethods,
     RetentionMethods,
     EncryptionMethods,
@@ -132,7 +137,8 @@ class Repository(Methods):
 
     `media` keeps large media once, outside the messages: in the "database", or in an object store
     given by URL or as an obstore store. `keys` switches encryption on: the first of these 32-byte
-    keys writes, and any reads. The two limits bound what one call writes.
+    keys writes, and any reads. `embedder` lets `recall` rank by meaning. The two limits bound
+    what one call writes.
     """
 
     def __init__(
@@ -144,11 +150,12 @@ class Repository(Methods):
         price: Price | None = None,
         media: "str | ObjectStore | None" = None,
         keys: Sequence[bytes] | None = None,
+        embedder: Embedder | None = None,
         max_append_messages: int = MAX_APPEND_MESSAGES,
         max_append_bytes: int = MAX_APPEND_BYTES,
         tracing: "bool | TracerProvider" = False,
     ) -> None:
-        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes)
+        settings = Settings.of(price, media, keys, max_append_messages, max_append_bytes, embedder)
         self._open(database, schema, pgbouncer, tracing, settings)
 
     def close(self) -> None:

@@ -107,6 +107,8 @@ def sweeping_calls(repo):
         "list_sessions": lambda: repo.list_sessions(),
         "list_previews": lambda: repo.list_previews(),
         "search": lambda: repo.search("secret"),
+        "recall": lambda: repo.recall("secret", around=1),
+        "update_index": lambda: repo.update_index(),
         "get_media": lambda: _refused(NotFoundError, repo.get_media, "0" * 64),
         "get_states": lambda: repo.get_states([1]),
         "put_media": lambda: repo.put_media(b"secret", "text/plain"),

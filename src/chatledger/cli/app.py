@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from chatledger import ChatLedgerError, ChatLedgerWarning, InvalidInputError
-from chatledger.cli import files, reports, retention, runs, schema, sessions
+from chatledger.cli import files, reports, retention, runs, schema, search, sessions
 from chatledger.cli.invocation import CommandError, Invocation
 from chatledger.cli.output import complain
 
@@ -21,7 +21,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "show": sessions.show,
         "variants": sessions.variants,
         "runs": runs.list_runs,
-        "search": reports.search,
+        "search": search.search,
         "usage": reports.usage,
     },
     "Import and export": {"import": files.import_files, "export": files.export},

@@ -23,9 +23,11 @@ from chatledger.models.messages import (
 )
 from chatledger.models.results import (
     Delta,
+    Embedder,
     Page,
     Preview,
     PurgeReport,
+    RecallHit,
     Run,
     RunStatus,
     SearchHit,
@@ -39,6 +41,7 @@ __all__ = [
     "ChatMessage",
     "ContentPart",
     "Delta",
+    "Embedder",
     "FilePart",
     "FinishReason",
     "ImagePart",
@@ -51,6 +54,7 @@ __all__ = [
     "Preview",
     "PurgeReport",
     "ReasoningPart",
+    "RecallHit",
     "Role",
     "Run",
     "RunStatus",

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from sqlalchemy import ColumnElement, Row, Select, Update, and_, bindparam, literal_column, select
 
 from chatledger.db.keys import HEADER_BYTES, Sealer
-from chatledger.db.schema import dump_json, escape, search_terms, sessions
+from chatledger.db.schema import dump_json, escape, sessions
 from chatledger.db.scope import (
     IS_PLAIN,
     Scope,
@@ -34,7 +34,8 @@ ZERO: ColumnElement[int] = literal_column("0")
 # The `deleted_at` of a session whose purge has begun: it can be neither read nor restored.
 PURGING = -1
 _FIELDS = tuple(Session.model_fields)
-_LABELS = "adk_app", "adk_user", "pydantic_ai_scope"  # The adapters list sessions by this metadata.
+# The adapters list sessions by this metadata.
+_LABELS = "adk_app", "adk_memory", "adk_user", "claude_project", "pydantic_ai_scope"
 
 
 def opened(scope: Scope, row: SessionRow) -> SessionRow:
@@ -191,7 +192,7 @@ def _new_row(scope: Scope, session: Session) -> dict[str, Any]:
         "last_message_id": new_id(),
         "compacted_at": 0,
         "edited_through": 0,
-        "indexed": scope.has_table(search_terms.name),
+        "indexed": False,
     }
 
 
