@@ -354,7 +354,10 @@ class Source:
         if isinstance(source, Path) and os.path.isdir(source):  # noqa: PTH112 (never raises)
             self._list(source)
         elif isinstance(source, Path):
-            self._take([source], source.parent)
+            # Claude Code keeps the transcripts of a session's sub-agents beside it.
+            is_jsonl = source.suffix == ".jsonl"
+            beside = source.with_suffix("").glob("subagents/**/agent-*.json*") if is_jsonl else ()
+            self._take([source, *sorted(beside)], source.parent)
         sizes = [_size(file) for file in self.files]
         self.total = None if None in sizes else sum(filter(None, sizes))
 
@@ -380,7 +383,8 @@ class Source:
 
     def _take(self, paths: list[Path], top: Path) -> None:
         to_read, others = _sort_out(paths, top)
-        self.files = [*to_read]
+        # A sub-agent's transcript comes after the one with the call that began it.
+        self.files = [*sorted(to_read, key=lambda path: "subagents" in path.parts)]
         self.passed_over += others
 
     def documents(self) -> Iterator[Document | Refused]:
