@@ -7,12 +7,13 @@ from collections.abc import Container
 from copy import deepcopy
 from typing import Any
 
+from chatledger.formats import claude_code
 from chatledger.formats.shared.wire import Json, from_json, without
 from chatledger.models import Message
 from chatledger.models.facts import dig
 
 _RECORD = "pydantic_ai/record"
-STATE_PREFIXES = ("adk/", _RECORD)
+STATE_PREFIXES = ("adk/", _RECORD, claude_code.PREFIX)
 
 
 def is_repeat(other: Message, message: Message, summed_up_at: Container[int]) -> bool:
@@ -46,7 +47,7 @@ def _words(message: Message) -> set[object]:
 def extras_without(other: Message, message: Message, text: str) -> Json:
     """A later row's `extras`, less an ADK summary of `message` and less its copies in state."""
     if not isinstance(_actions(other), dict):
-        return other.extras
+        return claude_code.extras_without(other, message)
     cleaned = other.model_copy(update={"extras": deepcopy(other.extras)})
     actions = _actions(cleaned)
     actions.pop("compaction", None)  # Whatever it spans: each is made from the one before.
@@ -63,7 +64,7 @@ def state_without(state: Json, message: Message, text: str) -> Json:
     record = _without_arguments(state.get(_RECORD), [call.id for call in message.tool_calls])
     if record != state.get(_RECORD):
         changes[_RECORD] = record
-    return changes
+    return changes | claude_code.state_without(state, message, text)
 
 
 def _actions(message: Message) -> Any:

@@ -33,6 +33,7 @@ from chatledger import (
     ChatLedgerWarning,
     ChatMessage,
     ContentPart,
+    Embedder,
     FormatError,
     InvalidInputError,
     Message,
@@ -48,6 +49,12 @@ from chatledger.formats.shared import notes as extras
 from chatledger.formats.shared.media import inline, translated
 from chatledger.formats.shared.notes import Piece
 from chatledger.formats.shared.outcome import dollars, finish_reason, responses_ending, stated_cost
+from chatledger.formats.shared.usage import (
+    langchain_breakdown,
+    pydantic_ai_breakdown,
+    responses_usage,
+    summed,
+)
 from chatledger.formats.shared.wire import Json, child, count, filled, to_json
 from chatledger.models.encoded import parse_data_url, to_data_url
 from chatledger.models.facts import dig
@@ -69,19 +76,24 @@ __all__ = [
     "dig",
     "dollars",
     "each_session",
+    "embedder_of",
     "finish_reason",
     "flatten",
     "free_key",
     "in_transaction",
     "inline",
     "is_redacted",
+    "langchain_breakdown",
     "latest",
     "parse_data_url",
     "placed",
+    "pydantic_ai_breakdown",
     "redacted_thinking",
     "require",
     "responses_ending",
+    "responses_usage",
     "stated_cost",
+    "summed",
     "to_data_url",
     "translated",
     "trusted",
@@ -105,6 +117,11 @@ def check_repository(given: object) -> None:
     """Refuse anything but a `Repository` or an `AsyncRepository`."""
     if not isinstance(given, Repository | AsyncRepository):
         raise InvalidInputError("expected a Repository or an AsyncRepository")
+
+
+def embedder_of(repository: Repository | AsyncRepository) -> Embedder | None:
+    """The `embedder` that the repository was given."""
+    return repository._store.database.settings.embedder
 
 
 def in_transaction(repository: Repository | AsyncRepository) -> bool:
