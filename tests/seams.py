@@ -13,7 +13,9 @@ LIMITS = {
     "batch_bytes": ["store.rows.BATCH_BYTES", "store.appending.BATCH_BYTES"],
     "purge_batch_size": ["store.retention.BATCH_SIZE"],
     "sessions_first_read": ["store.sidebar._FIRST_READ"],
-    "owners_at_once": ["store.usage._OWNERS"],
+    "unfolded_entries": ["store.usage.UNFOLDED"],
+    "fold_size": ["store.usage.FOLD_SIZE"],
+    "ledger_page": ["store.ledger.PAGE_SIZE"],
 }
 
 

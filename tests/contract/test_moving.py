@@ -10,11 +10,9 @@ PHOTO = ImagePart(data="QUJD" * 100_000, mime_type="image/png")
 def everything(repo, ids):
     stored = repo.get_messages("chat", ids, include_deleted=True)
     session = repo.get_session("chat").model_dump(exclude={"owner", "version"})
-    totals = [total.model_dump(exclude={"owner"}) for total in repo.usage()]
     return (
         [m.model_dump(exclude={"owner"}) for m in stored],
         session,
-        totals,
         repo.get_state("chat"),
     )
 
@@ -38,7 +36,8 @@ def test_a_visitors_chat_goes_to_their_account_whole(root, indexed):
     assert moved == ann.get_session("chat")
     assert everything(ann, ids) == before
     assert (len(ann.search("tide").items), visitor.search("tide").items) == (2, [])
-    assert visitor.list_sessions().items == visitor.usage() == []
+    assert visitor.list_sessions().items == ann.usage() == []
+    assert visitor.usage()[0].prompt_tokens == 3
     ann.switch_variant("chat", stored[3].message_id)
     ann.append("chat", user("more"))
     assert texts(ann.list_messages("chat")) == ["", "q", "old tide", "more"]

@@ -55,8 +55,7 @@ def test_totals_across_owners(root):
     assert root.usage() == []
 
 
-def test_totals_since_a_time_add_up_over_batches_of_owners(root, limit):
-    limit(owners_at_once=2)
+def test_totals_since_a_time_add_up_over_owners(root):
     for n, cost in enumerate([None, "0.1", "0.000000000000000000000000002", None, "7"]):
         priced = reply(10**n).model_copy(update={"cost": cost and Decimal(cost)})
         chat(root.for_owner(f"org/{n}"), reply(5, at=1), priced)

@@ -41,6 +41,7 @@ from chatledger.models.messages import (
     COST_PLACES,
     MAX_KEY_LENGTH,
     PART_TYPES,
+    Breakdown,
     ContentPart,
     ToolCall,
     Value,
@@ -79,6 +80,8 @@ def dump_json(value: Any) -> str | None:
     """Compact JSON in the order given, or NULL for what is empty. Defaults are left out."""
     if not value:
         return None
+    if isinstance(value, Breakdown):
+        return value.model_dump_json(exclude_defaults=True)
     if isinstance(value, list):
         value = [
             {name: item for name, item in vars(piece).items() if item or name in _REQUIRED}
@@ -101,6 +104,10 @@ def load_parts(items: Any) -> list[ContentPart]:
 
 def load_tool_calls(items: Any) -> list[ToolCall]:
     return [_piece(ToolCall, item) for item in items or ()]
+
+
+def load_breakdown(fields: Any) -> Breakdown | None:
+    return Breakdown.model_validate(fields) if fields else None
 
 
 def _piece(kind: Any, fields: dict[str, Any]) -> Any:
@@ -223,6 +230,13 @@ class ToolCalls(JsonObjectColumn):
     _load = staticmethod(load_tool_calls)
 
 
+class BreakdownColumn(JsonObjectColumn):
+    """What a price depends on, as a JSON object, or NULL. It holds no text, so it is not sealed."""
+
+    cache_ok = True
+    _load = staticmethod(load_breakdown)
+
+
 class AsText(FunctionElement[str]):
     """A JSON column's text. Only PostgreSQL has to convert it."""
 
@@ -322,11 +336,6 @@ def _table(name: str, key: str, *columns: Any) -> Table:
     return Table(PREFIX + name, metadata, *owner, *columns, primary_key, **_OPTIONS)
 
 
-HAS_USAGE = (
-    "(total_tokens > 0 OR cached_tokens > 0 OR reasoning_tokens > 0 OR cache_write_tokens > 0"
-    " OR cost IS NOT NULL)"
-)
-
 # A session's row is its lock: every write to the session or its messages updates this row first.
 sessions = Table(
     "chatledger_sessions",
@@ -406,6 +415,7 @@ messages = Table(
     *_required(BigInteger, "run_id", default="0"),
     # Another process follows this reply, so its writer saves sooner.
     *_required(Boolean, "followed", default="false"),
+    Column("breakdown", BreakdownColumn),
     PrimaryKeyConstraint(
         "owner", "session_id", "position", "tiebreak", name="chatledger_messages_pk"
     ),
@@ -421,7 +431,6 @@ messages = Table(
         "postgresql",
         Index("chatledger_messages_ref", "owner", "message_id", "session_id", unique=True),
     ),
-    _partial_index("messages_usage", "owner created_at", HAS_USAGE),
     _partial_index(
         "messages_summaries", "owner session_id holds_summary position", "holds_summary"
     ),
@@ -492,6 +501,41 @@ runs = _table(
     # The few that are open are found without passing an organisation's many that have ended.
     Index(PREFIX + "runs_status", "status", "owner", "session_id"),
 )
+
+# What the ledger sums: calls, how many of them have a cost and how many are estimates, and so on.
+SPENT = (
+    *("calls", "priced", "estimated", "prompt_tokens", "completion_tokens", "total_tokens"),
+    *("cached_tokens", "reasoning_tokens", "cache_write_tokens", "cost"),
+)
+
+
+def _spent() -> list[Column[Any]]:
+    named = _required(EXACT_NAME, "model", "name")
+    return [*named, *_required(BigInteger, *SPENT[:-1]), Column("cost", Cost)]
+
+
+# The ledger. It outlives its sessions. `day` counts UTC days from 1970, and `fold` is 0 until the
+# entry is in `spend_totals`. Two indexes lead to one day, or the unfolded, of a range of owners.
+spend = _table(
+    "spend",
+    "session_id entry_id",
+    *_required(BigInteger, "session_id", "entry_id", "run_id", "spent_at", "day", "fold"),
+    *_spent(),
+    Index(PREFIX + "spend_day", "day", "owner", "spent_at"),
+    Index(PREFIX + "spend_fold", "fold", "owner"),
+    _partial_index("spend_run", "owner session_id run_id", "run_id > 0"),
+)
+# Derived data: the folded entries of a day or, with the `span` 1, of the month that starts on it.
+# `label` is a digest of the model and the name, which are too long for a key.
+spend_totals = _table(
+    "spend_totals",
+    "span day label",
+    *_required(BigInteger, "span", "day", "label"),
+    *_spent(),
+    Index(PREFIX + "spend_totals_day", "span", "day", "owner"),
+)
+# A digest of each erased entry, so that no restore counts it again. All under the owner "".
+receipts = _table("spend_receipts", "receipt", *_required(BigInteger, "receipt"))
 
 # Named values that are kept with a session or, under the session id 0, with an owner.
 state = _table(

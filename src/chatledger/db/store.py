@@ -114,7 +114,6 @@ class Database:
     """What all views of one repository share: which engine a call uses, and where it runs."""
 
     settings = Settings()
-    has_search_index = False  # Known once an append has met an indexed session.
     refuses_until = 0.0
     _per_loop: EnginePerLoop | None = None
 

@@ -59,6 +59,36 @@ class Page(Generic[T]):
     next_cursor: str | None
 
 
+class UsageTotal(Value):
+    """The sums of so many calls to a model as `messages` says. Fields not grouped by are None.
+
+    `cost` is that of the `priced` calls, and None if there are none. The tokens of the `estimated`
+    ones are a guess, since they ended without the provider's counts, or have not ended yet.
+    """
+
+    owner: str | None = None
+    session_id: int | None = None
+    run_id: int | None = None
+    name: str | None = None
+    model: str | None = None
+    day: date | None = None
+    messages: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: Decimal | None = None
+    priced: int = 0
+    estimated: int = 0
+
+    @property
+    def unpriced(self) -> int:
+        """How many of the calls have no cost."""
+        return self.messages - self.priced
+
+
 RunStatus = Literal["running", "waiting", "complete", "stopped", "failed", "abandoned"]
 
 
@@ -67,6 +97,7 @@ class Run(Value):
 
     A child has its parent's id in `parent_id`, and in `call_id` the call that began it. `error` is
     why it failed, and is not for a browser. `waiting_for` are the calls that await a decision.
+    `usage` is what it has spent, with its sub-agents; while it runs, only `list_runs` tells.
     """
 
     run_id: Int64
@@ -83,6 +114,7 @@ class Run(Value):
     started_at: Int64 = 0
     first_token_at: Int64 = 0
     ended_at: Int64 = 0
+    usage: UsageTotal = Field(default_factory=UsageTotal)
 
 
 @dataclass(frozen=True)
@@ -140,32 +172,6 @@ class Embedder:
         checked(TypeAdapter(Key), self.name, "name")
         if not callable(self.embed):
             raise InvalidInputError("embed: expected a function from texts to vectors")
-
-
-class UsageTotal(Value):
-    """Summed counts of the `messages` that have any. Fields not grouped by are None.
-
-    `cost` is that of the `priced` messages, and None if there are none.
-    """
-
-    owner: str | None = None
-    session_id: int | None = None
-    model: str | None = None
-    day: date | None = None
-    messages: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    total_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    cache_write_tokens: int = 0
-    cost: Decimal | None = None
-    priced: int = 0
-
-    @property
-    def unpriced(self) -> int:
-        """How many of the messages have no cost."""
-        return self.messages - self.priced
 
 
 class PurgeReport(Value):

@@ -3,8 +3,7 @@
 The usual case takes the fewest statements; any doubt falls to the careful path.
 """
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, cast
@@ -13,22 +12,25 @@ from sqlalchemy import BigInteger, Executable, Select, Update, bindparam, func, 
 
 from chatledger.db import postgres
 from chatledger.db.keys import Sealer
-from chatledger.db.schema import Columns, forcing_index, search_terms, sessions
+from chatledger.db.schema import Columns, forcing_index, sessions, spend
 from chatledger.db.schema import messages as table
 from chatledger.db.schema import state as state_table
 from chatledger.db.scope import IS_PLAIN, Scope, Settings, now_ms, now_us, plain_sql
-from chatledger.db.store import Database, Store
-from chatledger.errors import ChatLedgerWarning, ConflictError, LimitError, SchemaError
+from chatledger.db.store import Store
+from chatledger.errors import ConflictError, InvalidInputError, LimitError
 from chatledger.models import Message, Run
 from chatledger.models.media import SHORTEST
 from chatledger.models.messages import MAX_INT64, Int64, Key, has_references, trusted
+from chatledger.store import ledger
 from chatledger.store.conditions import of_session
+from chatledger.store.ledger import add_costs
 from chatledger.store.media import hold_media, with_media
 from chatledger.store.methods import BaseRepository, Draft, SessionRef, StateValue, operation
 from chatledger.store.rows import BATCH_BYTES, fetch_by_name, inline_bytes, insert, to_columns
 from chatledger.store.sessions import (
     SessionRow,
     check_version,
+    find_session,
     is_session,
     lock_session,
     record_write,
@@ -40,7 +42,6 @@ from chatledger.store.state import (
     upsert_parameters,
     upsert_sql,
 )
-from chatledger.store.words import index_messages, terms_of
 
 
 class AppendMethods(BaseRepository):
@@ -62,18 +63,29 @@ class AppendMethods(BaseRepository):
         repeat. Past the repository's `max_append_messages` or `max_append_bytes` it raises
         `LimitError`.
         `run` is the run of this session, from `record_run`, that the messages belong to.
+
+        Each new reply counts in `usage`, unless it is a `Message` that is `inherited`.
         """
         store = self._store
         drafts = cast("Sequence[Message]", messages)
         settings = store.database.settings
+        if run:
+            named = (
+                session
+                if isinstance(session, int)
+                else store.read(find_session, session).session_id
+            )
+            if (run.owner, run.session_id) != (store.owner, named):
+                raise InvalidInputError("run: it belongs to another session")
         for draft in drafts if run else ():
             vars(draft).update(place_in(run))
         sizes = sizes_within_limits(settings, drafts, state)
+        given = session, drafts, expected_version, state, run.name if run else ""
         if drafts and _is_usual(settings, drafts, sizes):
             with suppress(ConflictError):
-                if stored := append_at_once(store, session, drafts, expected_version, state):
+                if stored := append_at_once(store, *given):
                     return stored
-        return store.write(append_carefully, session, drafts, expected_version, state)
+        return store.write(append_carefully, *given)
 
 
 def place_in(run: Any) -> dict[str, int]:
@@ -101,6 +113,7 @@ def _is_usual(settings: Settings, drafts: Sequence[Message], sizes: list[int]) -
         sum(sizes) > BATCH_BYTES
         or (settings.moves_media and max(sizes) >= SHORTEST)
         or any(draft.compacted_at or has_references(draft) for draft in drafts)
+        or any(map(ledger.needs_estimate, drafts))
     )
 
 
@@ -110,6 +123,7 @@ def append_carefully(
     drafts: Sequence[Message],
     expected_version: int | None,
     state: Mapping[str, Any] | None,
+    run_name: str = "",
 ) -> list[Message]:
     row = lock_session(scope, session)
     given = [name for draft in drafts for name in (draft.message_id, draft.key) if name]
@@ -127,6 +141,7 @@ def append_carefully(
     if new or (state and not drafts):
         check_version(row, expected_version)
         record_write(scope, row, **add_messages(scope, row, new))
+        ledger.charge(scope, new, run_name)
         put_state(scope, row.session_id, state or {})
     return results
 
@@ -144,11 +159,10 @@ def _repeats(scope: Scope, draft: Message, twin: Message) -> bool:
 
 def _body(message: Message) -> tuple[object, ...]:
     # A price may change between two attempts, and a row of release 0.1.0 has none of these.
-    bare = message.model_copy(update={"finish_reason": "", "cache_write_tokens": 0, "cost": None})
-    return bare.to_model(), message.metadata
+    blank = {"finish_reason": "", "cache_write_tokens": 0, "cost": None, "breakdown": None}
+    return message.model_copy(update=blank).to_model(), message.metadata
 
 
-_ENTRY = "terms", "owner", "session_id", "message_id", "created_at"
 _HIGHEST_ID = select(func.max(table.c.message_id)).where(
     of_session(bindparam("session")),
     table.c.message_id.between(bindparam("low"), bindparam("high")),
@@ -169,20 +183,19 @@ def append_at_once(
     drafts: Sequence[Message],
     expected_version: int | None,
     state: Mapping[str, Any] | None,
+    run_name: str = "",
 ) -> list[Message] | None:
     """Append without looking first. None if the session or its version is not as expected."""
     _stamp(drafts, store.owner, now_ms(), store.database.settings)
     sealer = Sealer(store.database.settings.keyring, store.owner)
-    given, start = (session, drafts, to_columns(sealer, drafts), expected_version), None
+    entries = [ledger.entry_for(call, run_name) for call in ledger.calls_in(drafts)]
+    spent = ledger.as_columns(store.owner, entries) if entries else {}
+    given, start = (session, drafts, to_columns(sealer, drafts), spent, expected_version), None
     if store.database.dialect.appends_in_one_statement and (
         not state or fits_one_statement(store.database.dialect, state)
     ):
-        indexes = store.database.has_search_index
-        try:
-            start = store.write_statement(lambda s: _in_one_statement(s, *given, state, indexes))
-        except SchemaError:  # The index may be gone, as after a rollback. If not, it comes again.
-            store.database.has_search_index = False
-    start = start or store.write(_in_two_steps, *given, state, store.database)
+        start = store.write_statement(lambda s: _in_one_statement(s, *given, state))
+    start = start or store.write(_in_two_steps, *given, state)
     # Only now: after a rollback, the drafts must have no ids but the caller's.
     return _numbered(drafts, *start) if start else None
 
@@ -191,16 +204,12 @@ def append_at_once(
 def _append_statement(
     sessions_table: str,
     messages_table: str,
-    search_table: str,
     column: str,
     names: Sequence[str],
     more: str,
     guard: str,
 ) -> Executable:
-    """Take a session's next positions and ids and insert the rows, in one round trip.
-
-    Without a `search_table`, it passes over a session that is indexed.
-    """
+    """Take a session's next positions and ids and insert the rows, in one round trip."""
     numbers = {
         "session_id": "counters.session_id",
         "message_id": "COALESCE(NULLIF({}, 0), counters.last_message_id + number)",
@@ -209,13 +218,6 @@ def _append_statement(
     insert = postgres.insert_from_json(
         table, messages_table, names, "counters,", "rows", position=position, **numbers
     )
-    if search_table:
-        entries = postgres.insert_from_json(
-            search_terms, search_table, _ENTRY, "counters,", "entries", **numbers
-        )
-        more += f", entries AS ({entries} WHERE counters.indexed AND fields ->> 0 <> '')"
-    else:
-        guard += " AND CAST(indexed AS INTEGER) = 0"
     count = "CAST(:count AS BIGINT)"
     return text(f"""WITH counters AS (
         UPDATE {sessions_table} SET version = version + 1, updated_at = :now, activity = :now_us,
@@ -223,7 +225,7 @@ def _append_statement(
         WHERE owner = CAST(:of_owner AS VARCHAR) AND {column} = :session
             AND deleted_at + 0 = 0
             AND version = COALESCE(CAST(:expected AS BIGINT), version) {guard}
-        RETURNING session_id, indexed, last_position - {count} AS last_position,
+        RETURNING session_id, last_position - {count} AS last_position,
             last_message_id - {count} AS last_message_id
     ), inserted AS ({insert}){more}
     SELECT session_id, last_position, last_message_id FROM counters""").columns(
@@ -231,31 +233,37 @@ def _append_statement(
     )
 
 
+@lru_cache(256)
+def _charge_sql(spend_table: str, names: Sequence[str]) -> str:
+    insert = postgres.insert_from_json(
+        spend, spend_table, names, "counters,", "spent", session_id="counters.session_id"
+    )
+    return f", charged AS ({insert})"
+
+
 def _in_one_statement(
     scope: Scope,
     session: int | str,
     drafts: Sequence[Message],
     columns: Columns,
+    spent: Columns,
     expected_version: int | None,
     state: Mapping[str, Any] | None,
-    indexes: bool,
 ) -> _Start | None:
     state = state or {}
     kept = state and upsert_sql(scope.quoted(state_table.name), len(state), "counters")
+    more = f", kept AS ({kept})" if state else ""
     statement = _append_statement(
         scope.quoted(sessions.name),
         scope.quoted(table.name),
-        scope.quoted(search_terms.name) if indexes else "",
         "key" if isinstance(session, str) else "session_id",
         tuple(columns),
-        f", kept AS ({kept})" if state else "",
+        more + _charge_sql(scope.quoted(spend.name), tuple(spent)) if spent else more,
         plain_sql(scope),
     )
     reservation = _reservation(session, drafts, expected_version) | upsert_parameters(scope, state)
-    if indexes:
-        entries = {name: columns[name] for name in _ENTRY[1:]}
-        terms = [terms_of(scope, draft) for draft in drafts]
-        reservation["entries"] = postgres.as_json({"terms": terms, **entries})
+    if spent:
+        reservation["spent"] = postgres.as_json(spent)
     counters = scope.execute(statement, rows=postgres.as_json(columns), **reservation).first()
     return _Start(*counters) if counters else None
 
@@ -265,9 +273,9 @@ def _in_two_steps(
     session: int | str,
     drafts: Sequence[Message],
     columns: Columns,
+    spent: Columns,
     expected_version: int | None,
     state: Mapping[str, Any] | None,
-    database: Database,
 ) -> _Start | None:
     count, returns = len(drafts), scope.connection.dialect.update_returning
     reserve, read_back = _reserve(isinstance(session, str), returns, not scope.settings.keyring)
@@ -279,7 +287,7 @@ def _in_two_steps(
         found = scope.execute(read_back, session=session).all() if reserved else []
     if not found:
         return None
-    [(session_id, last_position, last_id, indexed)] = found
+    [(session_id, last_position, last_id)] = found
     start = _Start(session_id, last_position - count, last_id - count)
     ids = enumerate(columns["message_id"], start.last_id + 1)
     numbers: Columns = {
@@ -288,11 +296,10 @@ def _in_two_steps(
         "message_id": [given or assigned for assigned, given in ids],
     }
     scope.dialect.insert(scope, table, columns | numbers)
+    if spent:
+        scope.dialect.insert(scope, spend, spent | {"session_id": [session_id] * len(spent["day"])})
     if state:
         put_state(scope, session_id, state)
-    if indexed:
-        database.has_search_index = True
-        index_messages(scope, _numbered(stamped(scope, drafts, 0), *start))
     return start
 
 
@@ -312,7 +319,7 @@ def _reservation(
 @cache
 def _reserve(by_key: bool, returns: bool, is_plain: bool) -> tuple[Update, Select[Any]]:
     c, count = sessions.c, bindparam("count", type_=BigInteger)
-    counters = c.session_id, c.last_position, c.last_message_id, c.indexed
+    counters = c.session_id, c.last_position, c.last_message_id
     expected = func.coalesce(bindparam("expected", type_=BigInteger), c.version)
     statement = sessions.update().where(
         is_session(by_key), c.version == expected, *[IS_PLAIN] * is_plain
@@ -392,16 +399,3 @@ def _numbered(
         fields["position"] = last_position + number
         fields["message_id"] = fields["message_id"] or last_id + number
     return list(stored)
-
-
-def add_costs(settings: Settings, drafts: Iterable[Message]) -> None:
-    """Price the drafts that have tokens and no cost. A failure must not lose a paid reply."""
-    if not settings.price:
-        return
-    for draft in drafts:
-        if draft.total_tokens and draft.cost is None and not draft.inherited:
-            try:
-                draft.cost = settings.price(draft.model_copy())
-            except Exception as error:
-                problem = f"`price` failed ({type(error).__name__}); the reply is stored unpriced"
-                warnings.warn(problem, ChatLedgerWarning, stacklevel=1)

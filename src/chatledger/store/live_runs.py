@@ -24,7 +24,7 @@ from chatledger.errors import (
     InvalidInputError,
     NotFoundError,
 )
-from chatledger.models import Message, RunStatus, ToolCall
+from chatledger.models import Message, RunStatus, ToolCall, Usage
 from chatledger.models.messages import (
     MAX_INT64,
     Int64,
@@ -32,7 +32,7 @@ from chatledger.models.messages import (
     Key,
     Text,
 )
-from chatledger.store import rows, streams
+from chatledger.store import ledger, rows, streams
 from chatledger.store.appending import append_carefully, place_in, sizes_within_limits
 from chatledger.store.conditions import (
     VISIBLE,
@@ -128,7 +128,7 @@ class _Block(Caller):
 
         def add(scope: Scope) -> list[Message]:
             row, run = self._hold.lock(scope, self.run_id)
-            stored = append_carefully(scope, row.session_id, drafts, None, state)
+            stored = append_carefully(scope, row.session_id, drafts, None, state, run.name)
             if not run.first_token_at and any(draft.role == "assistant" for draft in drafts):
                 change_run(scope, run, first_token_at=now_ms())
             _anchor(scope, run, stored)
@@ -164,6 +164,15 @@ class _Block(Caller):
             yield reply
         self._hold.stopped |= reply.stopped
         self._hold.leave_if_over()
+
+    @operation
+    def record_usage(
+        self, usage: Usage, *, model: Text, name: Text = "", key: Key | None = None
+    ) -> None:
+        """Count a call of the run, as the repository's `record_usage` does, even after a stop."""
+        run, settings = self._run, self._store.database.settings
+        entry = ledger.call_entry(settings, usage, model, name or run.name, key, run.run_id)
+        self._store.write(ledger.add_once, [entry | {"session_id": run.session_id}])
 
     @operation
     def request_approval(self, *call_ids: Text) -> None:
@@ -252,11 +261,15 @@ class LiveRunMethods(BaseRepository):
             row = lock_session(scope, session, expected_version)
             if key and select_runs(scope, in_session(runs, row.session_id), _r.key == key):
                 raise ConflictError(f"the session already has a run with the key {key!r}")
+            # First, since the end of an earlier run may put another line in this message's place.
+            is_current = replacing and not rows.outline(scope, row.session_id, replacing).line
+            if replacing and is_current:
+                branch(scope, row.session_id, replacing)
             if earlier := catch_up(scope, row):
                 if earlier.status == "running":
                     raise ConflictError("the session has a run in progress; follow it, or stop it")
                 end_run(scope, earlier, "stopped")
-            if replacing:
+            if replacing and not is_current:
                 branch(scope, row.session_id, replacing)
             named = {"key": key, "name": name, "metadata": metadata, "replacing": replacing or 0}
             last = rows.outlines(scope, of_session(row.session_id), SPOKEN, last=1)
@@ -317,7 +330,7 @@ class _Hold:
             self.leave_if_over()
             raise ConflictError("the run has ended")
         if has_left_line(scope, run):
-            raise ConflictError("the session has switched to another line since the run began")
+            raise ConflictError("the session is on another line than when the run began")
         return row, run
 
     def notice(self, run: Any) -> bool:

@@ -47,6 +47,8 @@ from chatledger.db.scope import OWNER, Dialect, Scope, in_session, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import ChatLedgerWarning, InvalidInputError, StorageError
 from chatledger.models import PurgeReport
+from chatledger.models.messages import Owner
+from chatledger.store import ledger
 from chatledger.store.conditions import (
     NEWEST_FIRST,
     PAGE_SIZE,
@@ -133,8 +135,10 @@ class RetentionMethods(BaseRepository):
         return job.finish()
 
     @operation
-    def erase_owner(self, *, dry_run: bool = False) -> PurgeReport:
+    def erase_owner(self, *, bill_to: Owner = "", dry_run: bool = False) -> PurgeReport:
         """Delete everything of this owner for good, from every table and the search index.
+
+        What they spent stays as totals by day and model, under the owner `bill_to`.
 
         A session that a host's foreign key holds stays whole, and is in the report's `referenced`.
         If media has to stay in the object store, all else is erased and `StorageError` says why.
@@ -142,11 +146,15 @@ class RetentionMethods(BaseRepository):
         """
         store = self._store
         require_whose(store, all_owners=False)
+        if bill_to and bill_to == store.owner:
+            raise InvalidInputError("bill_to: it would keep the name of the erased owner")
         job = _Purge(store, dry_run, BATCH_SIZE)
         job.media.spares_uploads = False
         for owner in job.media.owners(all_owners=False):
             job.take_all(owner)
         if not dry_run:
+            while store.write(_bequeath, bill_to):
+                pass
             own_state = state.delete().where(in_session(state, OF_OWNER))
             write_for_good(store, lambda scope: scope.execute(own_state).close())
         if not dry_run and job.report.referenced:
@@ -157,6 +165,11 @@ class RetentionMethods(BaseRepository):
         if not (dry_run or store.joined) and (complaint := job.media.deleter.complaint()):
             raise StorageError(f"the erasure is not complete, since {complaint}")
         return job.finish()
+
+
+def _bequeath(scope: Scope, heir: str) -> bool:
+    with overwriting(scope):
+        return ledger.bequeath(scope, heir)
 
 
 class _Rehearsed(Exception):

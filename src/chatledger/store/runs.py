@@ -36,7 +36,7 @@ from chatledger.errors import (
     NotFoundError,
     StorageError,
 )
-from chatledger.models import Delta, Message, Page, Run, RunStatus, ToolCall
+from chatledger.models import Delta, Message, Page, Run, RunStatus, ToolCall, UsageTotal
 from chatledger.models.messages import (
     MAX_INT64,
     STOPPED,
@@ -86,6 +86,7 @@ from chatledger.store.sessions import (
     record_write,
 )
 from chatledger.store.streams import Seconds
+from chatledger.store.usage import add_usage
 from chatledger.store.variants import switch_variant
 
 DENIED = "The user did not allow this call."
@@ -101,18 +102,35 @@ SPOKEN = and_(ON_LINE, VISIBLE, ~_c.is_summary)
 class RunMethods(BaseRepository):
     @writes
     def decide_call(
-        self, session: SessionRef, call_id: Text, *, approved: bool, reason: Text = ""
+        self,
+        session: SessionRef,
+        call_id: Text,
+        *,
+        approved: bool,
+        reason: Text = "",
+        message_id: Id | None = None,
     ) -> Run:
         """Approve or deny a call that waits, and return its run. A denial becomes its result.
 
         A call is decided once. A second decision, or one after it has lapsed, is a `ConflictError`.
+        Some models repeat their ids: `message_id` then says whose call is meant, so that a late
+        click decides no other. It is required where two sub-agents wait with the same id.
         """
         scope = self._scope
         scope.settings.check_bytes(len(reason.encode()), "this reason")
         row = lock_session(scope, session)
         root = catch_up(scope, row)
         waiting = open_runs(scope, row.session_id) if root and root.status == "waiting" else []
-        if not (run := next((run for run in waiting if call_id in undecided(run)), None)):
+        waiting = [run for run in waiting if call_id in undecided(run)]
+        if message_id:
+            meant = rows.locked_message(scope, row.session_id, message_id, load_media=False)
+            asks = any(c.id == call_id and c.approval == "requested" for c in meant.tool_calls)
+            waiting = [run for run in waiting if asks and run.run_id == meant.run_id]
+        if len(waiting) > 1:
+            raise InvalidInputError(
+                f"several calls wait with the id {call_id!r}; give `message_id`"
+            )
+        if not (run := next(iter(waiting), None)):
             said = rows.pages(scope, of_session(row.session_id), locked=True, load_media=False)
             if any(call.id == call_id for page in said for m, _ in page for call in m.tool_calls):
                 raise ConflictError(f"the call {call_id!r} does not wait for a decision")
@@ -130,7 +148,7 @@ class RunMethods(BaseRepository):
                 for call in decided
             ]
             append_carefully(scope, row.session_id, denials, None, None)
-        return _to_run(scope, find_run(scope, row.session_id, run.run_id))
+        return to_run(scope, find_run(scope, row.session_id, run.run_id))
 
     @operation
     def stop_run(self, session: SessionRef) -> Run:
@@ -147,7 +165,7 @@ class RunMethods(BaseRepository):
             run = store.read(_latest, session, run.run_id)
         if run.status in _OPEN:
             run = store.write(_stop, session, run.run_id, False)
-        return store.read(_to_run, run)
+        return store.read(to_run, run)
 
     @awaited_as(awaited_items)
     def follow_run(
@@ -207,7 +225,7 @@ class RunMethods(BaseRepository):
         def page(scope: Scope) -> tuple[Sequence[Any], list[Run]]:
             here = [_r.session_id == find_session(scope, session).session_id] if session else []
             found = scope.execute(query.where(*here), now=now_ms()).all()
-            return found, [_to_run(scope, run) for run in found[:limit]]
+            return found, to_runs(scope, found[:limit])
 
         found, items = store.read(page)
         _store_ends(store, found)
@@ -244,17 +262,18 @@ class RunMethods(BaseRepository):
         if parent_id:
             find_run(scope, row.session_id, parent_id)
         first = {"key": key, "name": name, "parent_id": parent_id, "call_id": call_id}
-        run = known[0] if known else insert_run(scope, row, **first)
-        change_run(
-            scope,
-            run,
-            status=status,
-            waiting_for=as_waiting_for(waiting_for),
-            error=_stored_error(scope, error),
-            alive_until=now_ms() + int(timeout * 1000),
-            ended_at=0 if status in _OPEN else now_ms(),
-        )
-        return _to_run(scope, find_run(scope, row.session_id, run.run_id))
+        now = now_ms()
+        latest = {
+            "status": status,
+            "waiting_for": as_waiting_for(waiting_for),
+            "error": _stored_error(scope, error),
+            "alive_until": now + int(timeout * 1000),
+            "ended_at": 0 if status in _OPEN else now,
+        }
+        if not known:
+            return _bare(scope, insert_run(scope, row, started_at=now, **first, **latest))
+        change_run(scope, known[0], **latest)
+        return to_run(scope, find_run(scope, row.session_id, known[0].run_id))
 
 
 def end_run(scope: Scope, run: Any, status: RunStatus, error: str = "") -> None:
@@ -378,8 +397,15 @@ def mark_calls(
 
 
 def has_left_line(scope: Scope, run: Any) -> bool:
-    there = of_session(run.session_id), _c.position == run.anchor, ~_c.is_summary
-    return bool(run.anchor) and any(found.line for found in rows.outlines(scope, *there))
+    """Whether its line is aside, or gone with its question. A worker may delete its own reply."""
+    here = of_session(run.session_id), ~_c.is_summary
+    for found in rows.outlines(scope, *here, _c.position == run.anchor) if run.anchor else ():
+        if found.line or not found.deleted_at:
+            return bool(found.line)
+        asked = ON_LINE, _c.role == "user", _c.position <= run.anchor
+        prompts = rows.outlines(scope, *here, *asked, last=1)
+        return any(prompt.deleted_at >= run.started_at for prompt in prompts)
+    return False
 
 
 def written_by(run: Any) -> Condition:
@@ -450,7 +476,7 @@ class _Follower:
             # The run first, so that one that has ended has no messages beyond these.
             found = _latest(scope, self.session, self.run_id)
             new = written_by(found), _c.position > self.done, VISIBLE
-            return found, _to_run(scope, found), next(rows.pages(scope, *new, locked=False), [])
+            return found, to_run(scope, found), next(rows.pages(scope, *new, locked=False), [])
 
         with following.polling(self.store):
             found, self._run, page = self.store.read(look)
@@ -580,11 +606,22 @@ def _stored_error(scope: Scope, error: str) -> str:
     return sealer_of(scope).write_text(well_formed(error[:_LONGEST_ERROR]))
 
 
-def _to_run(scope: Scope, run: Any) -> Run:
+def to_run(scope: Scope, run: Any) -> Run:
+    """One that is running is asked for often, and comes without its usage."""
+    return _bare(scope, run) if run.status == "running" else to_runs(scope, [run])[0]
+
+
+def to_runs(scope: Scope, found: Sequence[Any]) -> list[Run]:
+    listed = [_bare(scope, run) for run in found]
+    add_usage(scope, listed)
+    return listed
+
+
+def _bare(scope: Scope, run: Any) -> Run:
     fields = {name: run._mapping[name] for name in Run.model_fields if name in run._mapping}
     fields["error"] = sealer_of(replace(scope, owner=run.owner)).read_text(run.error)
     fields["waiting_for"] = undecided(run) if run.status == "waiting" else []
-    return trusted(Run, fields)
+    return trusted(Run, fields | {"usage": UsageTotal()})
 
 
 def read_runs(scope: Scope, session_id: int, *, locked: bool) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ from chatledger.store.index import LIVE, IndexMethods, catch_up, is_behind
 from chatledger.store.media import with_media
 from chatledger.store.methods import Moment, PageSize, SessionRef, operation
 from chatledger.store.rows import INLINE_BYTES, SELECT_MESSAGES, SELECT_TEXT, fetch, to_text
-from chatledger.store.runs import _to_run, find_run
+from chatledger.store.runs import find_run, to_run
 from chatledger.store.sessions import ZERO, SessionRow, find_session, opened, to_session
 from chatledger.store.sidebar import owners_with, sessions_with
 
@@ -283,7 +283,7 @@ class _Search(NamedTuple):
                 hit = SearchHit(session=session, message=m, snippet=line, aside=m.aside)
                 if m.line and m.line == m.run_id:
                     run = find_run(self.scope, m.session_id, m.run_id, locked=False)
-                    vars(hit).update(aside=False, run=_to_run(self.scope, run))
+                    vars(hit).update(aside=False, run=to_run(self.scope, run))
                 yield hit
 
 

@@ -22,7 +22,7 @@ from chatledger.store.media import with_media
 from chatledger.store.messages import read_page
 from chatledger.store.methods import BaseRepository, Progress, SessionRef, operation
 from chatledger.store.rows import pages
-from chatledger.store.runs import _to_run, select_runs, written_by
+from chatledger.store.runs import select_runs, to_run, written_by
 from chatledger.store.sessions import find_session, oldest_first, read_session, require_whose
 from chatledger.transfer.backups import Writer, has_state
 from chatledger.transfer.conversations import digest, format_named
@@ -164,7 +164,7 @@ def _nested(
         every = pages(scope, written_by(rows[run.run_id]), VISIBLE, locked=False, load_media=media)
         return [m if media else _words(scope, m) for page in every for m, _ in page]
 
-    return with_sub_agents(messages, [_to_run(scope, row) for row in rows.values()], read)
+    return with_sub_agents(messages, [to_run(scope, row) for row in rows.values()], read)
 
 
 def _words(scope: Scope, message: Message) -> Message:

@@ -13,7 +13,7 @@ from chatledger.errors import (
     NotFoundError,
 )
 from chatledger.store.methods import BaseRepository, Progress, operation
-from chatledger.transfer import merging
+from chatledger.transfer import claude_code, merging
 from chatledger.transfer.backups import Saved, is_backup, restore, saved_sessions
 from chatledger.transfer.conversations import (
     ImportEntry,
@@ -157,6 +157,8 @@ class _Run:
             entry = self._store.write(merging.store_history, conversation, self._history_keys)
             self._history_keys.add(entry.key)
             return [entry]
+        if isinstance(conversation, claude_code.Transcript):
+            return [self._store.write(claude_code.store, conversation)]
         if not conversation.messages:
             return [ImportEntry("", title=conversation.session.title, reason="it has no messages")]
         return self._store.write(merging.store_conversation, conversation)

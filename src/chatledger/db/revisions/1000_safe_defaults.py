@@ -1,4 +1,4 @@
-"""Add runs and what safe deleting needs, and tidy what release 0.1.0 left behind on revision 0002.
+"""Add runs, the ledger and what safe deleting needs, and tidy what release 0.1.0 left behind.
 
 Earlier releases would delete what these columns and tables protect, so its number makes them refuse
 it. Each step can be run again, because MariaDB commits DDL at once and a killed upgrade leaves part
@@ -28,6 +28,18 @@ NAME = (
 TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)
 JSON = TEXT.with_variant(sa.JSON(), "postgresql")
 NUMBER = sa.BigInteger()
+TOKENS = (
+    "prompt_tokens completion_tokens total_tokens cached_tokens reasoning_tokens cache_write_tokens"
+)
+SPENT = {
+    "model name": NAME,
+    f"calls priced estimated {TOKENS}": NUMBER,
+    "cost?": sa.Numeric(39, 27).with_variant(sa.Text(), "sqlite"),
+}
+HAS_USAGE = (
+    "(total_tokens > 0 OR cached_tokens > 0 OR reasoning_tokens > 0 OR cache_write_tokens > 0"
+    " OR cost IS NOT NULL)"
+)
 OPTIONS: dict[str, Any] = {
     f"{dialect}_{option}": value
     for dialect in MYSQL
@@ -50,6 +62,7 @@ COLUMNS: dict[tuple[str, str], tuple[Any, str | None]] = {
     (MESSAGES, "kept_through"): (sa.BigInteger(), None),
     (MESSAGES, "run_id"): (sa.BigInteger(), "0"),
     (MESSAGES, "followed"): (sa.Boolean(), "false"),
+    (MESSAGES, "breakdown"): (JSON, None),
     ("chatledger_media_uses", "mime_type"): (TEXT, None),
 }
 # The new tables, each with its key and its columns. The owner leads both. "?" allows NULL.
@@ -68,6 +81,12 @@ TABLES: dict[str, tuple[str, dict[str, Any]]] = {
             "stopping": sa.Boolean(),
         },
     ),
+    "spend": (
+        "session_id entry_id",
+        {"session_id entry_id run_id spent_at day fold": NUMBER, **SPENT},
+    ),
+    "spend_totals": ("span day label", {"span day label": NUMBER, **SPENT}),
+    "spend_receipts": ("receipt", {"receipt": NUMBER}),
     "segments": (
         "session_id segment",
         {
@@ -83,6 +102,14 @@ INDEXES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "runs_key": ("runs", "owner session_id key", {"unique": True, **where('"key" IS NOT NULL')}),
     "runs_recent": ("runs", "owner started_at", {}),
     "runs_status": ("runs", "status owner session_id", {}),
+    "spend_day": ("spend", "day owner spent_at", {}),
+    "spend_fold": ("spend", "fold owner", {}),
+    "spend_run": ("spend", "owner session_id run_id", where("run_id > 0")),
+    "spend_totals_day": ("spend_totals", "span day owner", {}),
+}
+# The indexes that nothing reads any more.
+DROPPED: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "messages_usage": ("messages", "owner created_at", where(HAS_USAGE)),
 }
 
 
@@ -120,13 +147,60 @@ def create_tables(op: Operations, schema: str | None) -> None:
         op.create_table(
             f"chatledger_{name}", *columns, primary, schema=schema, if_not_exists=True, **OPTIONS
         )
-    for name, (holder, names, options) in INDEXES.items():
-        name, holder = f"chatledger_{name}", f"chatledger_{holder}"
-        known = (
-            [] if op.get_context().as_sql else sa.inspect(op.get_bind()).get_indexes(holder, schema)
-        )
-        if all(index["name"] != name for index in known):
-            op.create_index(name, holder, names.split(), schema=schema, **options)
+
+
+def has_index(op: Operations, schema: str | None, table: str, name: str) -> bool:
+    found = sa.inspect(op.get_bind()).get_indexes(f"chatledger_{table}", schema)
+    return any(index["name"] == f"chatledger_{name}" for index in found)
+
+
+def create_indexes(op: Operations, schema: str | None, indexes: dict[str, Any]) -> None:
+    for name, (holder, names, options) in indexes.items():
+        if op.get_context().as_sql or not has_index(op, schema, holder, name):
+            named = f"chatledger_{name}", f"chatledger_{holder}"
+            op.create_index(*named, names.split(), schema=schema, **options)
+
+
+def counted(schema: str | None) -> sa.Select[Any]:
+    """The messages that were spend until now."""
+    columns = f"message_id created_at model inherited cost {TOKENS}"
+    messages = table(schema, "messages", columns)
+    return sa.select(messages).where(messages.c.inherited == sa.false(), sa.text(HAS_USAGE))
+
+
+def open_ledger(op: Operations, schema: str | None) -> None:
+    """An entry has its message's id, as one from an old backup does, so neither counts twice."""
+    dialect, query = op.get_context().dialect.name, counted(schema)
+    old, sql = query.selected_columns, sa.literal_column
+    last_moment: Any = sql("253402300799999")
+    spent_at = sa.case((old.created_at < last_moment, old.created_at), else_=last_moment)
+    values: dict[str, Any] = {
+        "entry_id": old.message_id,
+        "spent_at": spent_at,
+        "day": spent_at.op("DIV" if dialect in MYSQL else "/")(sql("86400000")),
+        "model": sa.func.substr(old.model, sql("1"), sql("255")),
+        "name": sql("''"),
+        "calls": sql("1"),
+        "priced": sa.case((old.cost.is_(None), sql("0")), else_=sql("1")),
+        **{name: sql("0") for name in ("run_id", "fold", "estimated")},
+        **{name: old[name] for name in f"cost {TOKENS}".split()},
+    }
+    spend = table(schema, "spend", " ".join(values))
+    if dialect != "postgresql":  # There a kill undoes it all, and Citus could not join these.
+        same = (spend.c[name] == old[name] for name in ("owner", "session_id"))
+        query = query.where(~sa.exists().where(*same, spend.c.entry_id == old.message_id))
+    rows = query.with_only_columns(old.owner, old.session_id, *values.values())
+    op.execute(spend.insert().from_select(list(spend.c), rows))
+
+
+def has_more_spend(op: Operations, schema: str | None) -> bool:
+    """Whether the ledger has calls with counts that the messages do not."""
+    entries = sa.select(table(schema, "spend")).where(sa.text(HAS_USAGE))
+    entered, stored = (
+        op.get_bind().scalar(sa.select(sa.func.count()).select_from(rows.subquery())) or 0
+        for rows in (entries, counted(schema))
+    )
+    return entered > stored
 
 
 def delete_leftovers(op: Operations, schema: str | None) -> None:
@@ -216,11 +290,16 @@ def upgrade(op: Operations, schema: str | None) -> None:
             column = sa.Column(name, kind, nullable=not default, server_default=given)
             op.add_column(holder, column, schema=schema)
     create_tables(op, schema)
+    create_indexes(op, schema, INDEXES)
+    for name, (holder, *_) in DROPPED.items():
+        if op.get_context().as_sql or has_index(op, schema, holder, name):
+            op.drop_index(f"chatledger_{name}", f"chatledger_{holder}", schema=schema)
     create_claims(op, schema)
     delete_leftovers(op, schema)
     mark_summaries(op, schema)
     wake_sessions_with_state(op, schema)
     empty_encrypted_index(op, schema)
+    open_ledger(op, schema)
 
 
 def downgrade(op: Operations, schema: str | None) -> None:
@@ -228,12 +307,15 @@ def downgrade(op: Operations, schema: str | None) -> None:
         raise CommandError("this downgrade must look at the data, so it cannot run with --sql")
     present = [n for n in TABLES if sa.inspect(op.get_bind()).has_table(f"chatledger_{n}", schema)]
     for name in present:
-        if name == "runs" and has_rows(op, table(schema, name)):
+        if (name == "runs" and has_rows(op, table(schema, name))) or (
+            name == "spend" and has_more_spend(op, schema)
+        ):
             raise CommandError(
                 f"chatledger_{name} holds data that revision 0002 has no place for; nothing changed"
             )
     for name in present:
         op.drop_table(f"chatledger_{name}", schema=schema)
+    create_indexes(op, schema, DROPPED)
     op.drop_table(CLAIMS, schema=schema, if_exists=True)
     for holder, name in COLUMNS:
         if has_column(op, schema, holder, name):

@@ -1,0 +1,379 @@
+"""Writing the ledger: an entry for each call to a model, in the transaction that stores its reply.
+
+An entry holds no text, and nothing refers to it, so it outlives its message and its session. It is
+only ever inserted by an append, which therefore waits for nobody. usage.py later folds entries into
+totals by day and by month, and whatever changes a folded entry takes it out of those again.
+"""
+
+import secrets
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from decimal import Decimal
+from functools import cache
+from hashlib import sha256
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from pydantic_core import to_json
+from sqlalchemy import Insert, and_, bindparam, select
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+
+from chatledger.context import estimate_tokens
+from chatledger.db.schema import (
+    SPENT,
+    Columns,
+    dump_cost,
+    escape,
+    messages,
+    receipts,
+    runs,
+    sessions,
+    spend,
+    spend_totals,
+)
+from chatledger.db.scope import Scope, Settings, in_session, now_ms, owned
+from chatledger.errors import ChatLedgerWarning
+from chatledger.models import ChatMessage, Message, Usage
+from chatledger.models.messages import EXACT, MAX_INT64, MAX_KEY_LENGTH, has_usage
+from chatledger.store import rows
+from chatledger.store.conditions import ACTIVE, NEWEST_FIRST, VISIBLE, Condition, of_session
+
+Entry = dict[str, Any]  # A row of `spend`, without its owner.
+Said = Sequence[Message]  # What one response decodes to.
+
+DAY_MS = 86_400_000
+LAST_MS = 253_402_300_799_999  # Of the year 9999.
+DAILY, MONTHLY = 0, 1  # The spans of totals.
+COUNTS = SPENT[3:-1]
+PAGE_SIZE = 1000
+_EPOCH = date(1970, 1, 1).toordinal()
+_LARGEST: dict[str, Any] = dict.fromkeys(SPENT, MAX_INT64) | {"cost": Decimal(10**12 - 1)}
+_RECENT, _LONGEST_CONTEXT = 4, 200  # Messages that an estimate reads at first, and at most.
+_s, _c = spend.c, messages.c
+
+
+def add_costs(settings: Settings, drafts: Iterable[Message]) -> None:
+    """Price the drafts that have tokens and no cost. A failure must not lose a paid reply."""
+    if not settings.price:
+        return
+    for draft in drafts:
+        if draft.total_tokens and draft.cost is None and not draft.inherited:
+            try:
+                draft.cost = settings.price(draft.model_copy())
+            except Exception as error:
+                problem = f"`price` failed ({type(error).__name__}); the reply is stored unpriced"
+                warnings.warn(problem, ChatLedgerWarning, stacklevel=1)
+
+
+def digest(*values: object) -> int:
+    return int.from_bytes(sha256(to_json(values)).digest()[:8]) >> 1
+
+
+def entry_for(reply: Message, name: str = "", *, estimated: bool = False) -> Entry:
+    """Its id is random, since a purge frees a message's. Only what 0.2.0 counted has that one."""
+    fields, spent_at = vars(reply), min(reply.created_at, LAST_MS)
+    if reply.breakdown and reply.breakdown.other_models:  # Their cost is in the reply's already.
+        others = (o.model_dump(include={*COUNTS}) for o in reply.breakdown.other_models)
+        fields = summed([fields, *(vars(Usage(**other)) for other in others)], (*COUNTS, "cost"))
+    return {
+        "session_id": reply.session_id,
+        "entry_id": secrets.randbits(63),
+        "run_id": reply.run_id,
+        "spent_at": spent_at,
+        "day": spent_at // DAY_MS,
+        "model": escape(reply.model)[:MAX_KEY_LENGTH],
+        "name": escape(name)[:MAX_KEY_LENGTH],
+        "calls": 1,
+        "priced": int(reply.cost is not None),
+        "estimated": int(estimated),
+        **{count: fields[count] for count in COUNTS},
+        "cost": reply.cost,
+        "fold": 0,
+    }
+
+
+def as_columns(owner: str, entries: Sequence[Entry]) -> Columns:
+    columns: Columns = {name: [entry[name] for entry in entries] for name in entries[0]}
+    return columns | {"owner": [owner] * len(entries), "cost": [*map(dump_cost, columns["cost"])]}
+
+
+def calls_in(new: Sequence[Message]) -> Iterator[Message]:
+    """Each message with counts and each reply without. Adjacent replies may be one response."""
+    for is_reply, group in groupby(new, lambda m: m.role == "assistant" and not m.is_summary):
+        own = [message for message in group if not message.inherited]
+        yield from [m for m in own if has_usage(vars(m))] or own[-1:] * is_reply
+
+
+def needs_estimate(reply: Message) -> bool:
+    return reply.status != "complete" and not has_usage(vars(reply))
+
+
+def charge(scope: Scope, stored: Sequence[Message], name: str = "") -> None:
+    """Enter the calls that gave these messages, which have just been stored."""
+    entries = [
+        _estimate(scope.settings, call, name, _context_tokens(scope, call), _spoken(call))
+        if needs_estimate(call)
+        else entry_for(call, name)
+        for call in calls_in(stored)
+    ]
+    if entries:
+        scope.dialect.insert(scope, spend, as_columns(scope.owner, entries))
+
+
+def call_entry(
+    settings: Settings, usage: Usage, model: str, name: str, key: str | None, run_id: int
+) -> Entry:
+    """The entry of a call that left no message. The same key gives the same id."""
+    chat = ChatMessage(role="assistant", model=model, usage=usage)
+    call = Message.from_model(chat, created_at=now_ms(), run_id=run_id)
+    add_costs(settings, [call])
+    return entry_for(call, name) | ({"entry_id": digest(key)} if key else {})
+
+
+def add_once(scope: Scope, entries: Sequence[Entry]) -> None:
+    _each(scope, scope.dialect.upsert(spend), [{**e, "owner": scope.owner} for e in entries])
+
+
+def _each(scope: Scope, statement: Any, values: Sequence[Mapping[str, Any]]) -> None:
+    if values:
+        scope.connection.execute(statement, values, execution_options=scope.options)
+
+
+# Estimates.
+
+
+class Meter:
+    """A streaming reply's entry. It is there from the start, so that a kill leaves an estimate."""
+
+    def __init__(self, scope: Scope, reply: Message) -> None:
+        this_run = in_session(runs, reply.session_id), runs.c.run_id == reply.run_id
+        names = scope.scalars(select(runs.c.name).where(*this_run)) if reply.run_id else []
+        self._reply, self._name = reply, "".join(names)
+        self._context = _context_tokens(scope, reply)
+        entry = _estimate(scope.settings, reply, self._name, self._context, 0)
+        self._id, self._size = entry["entry_id"], 0
+        scope.dialect.insert(scope, spend, as_columns(scope.owner, [entry]))
+
+    def rise(self, scope: Scope, size: int, has_news: bool, said: Callable[[], Said]) -> None:
+        """Raise the estimate, if the reply has grown by a tenth, or its provider has told more."""
+        if has_news or size > 1.1 * self._size:
+            self.read(scope, said(), "streaming", is_counted=False)
+            scope.after_commit.append(lambda: setattr(self, "_size", size))
+
+    def read(self, scope: Scope, said: Said, status: str, *, is_counted: bool) -> None:
+        """Enter all that the response has come to. `is_counted` says that its counts are final."""
+        counted = [message for message in said if has_usage(vars(message))]
+        fields = {name: vars(self._reply)[name] for name in ("session_id", "run_id", "created_at")}
+        fields |= summed(map(vars, counted), (*COUNTS, "cost"))
+        reply = (counted or said)[0].model_copy(update=fields)
+        spoken = sum(map(_spoken, said))
+        # Anthropic counts a token or two at the start, and the rest only at the end.
+        is_stale = not reply.prompt_tokens or 3 * reply.completion_tokens < spoken
+        if status == "complete" or (is_counted and (reply.completion_tokens or reply.cost)):
+            entry = entry_for(reply, self._name)
+        elif is_stale:
+            entry = _estimate(scope.settings, reply, self._name, self._context, spoken)
+        else:
+            add_costs(scope.settings, [reply])
+            entry = entry_for(reply, self._name, estimated=status == "streaming")
+        revise(scope, entry | {"entry_id": self._id})
+
+
+def _spoken(reply: Message) -> int:
+    return estimate_tokens(reply.to_model()) - estimate_tokens(ChatMessage(role="assistant"))
+
+
+def _estimate(settings: Settings, reply: Message, name: str, context: int, spoken: int) -> Entry:
+    prompt, completion = reply.prompt_tokens or context, max(reply.completion_tokens, spoken)
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+    total = min(max(prompt + completion, reply.total_tokens), MAX_INT64)
+    guess = reply.model_copy(update={**counts, "total_tokens": total, "cost": None})
+    add_costs(settings, [guess])
+    guess.cost = reply.cost if guess.cost is None else guess.cost
+    return entry_for(guess, name, estimated=True)
+
+
+def _context_tokens(scope: Scope, reply: Message) -> int:
+    """What the previous call came to, and a guess at what was said since. Or a guess at it all."""
+    line = and_(VISIBLE, _c.line == reply.line) if reply.line else ACTIVE
+    start = reply.position - 10 * _LONGEST_CONTEXT  # So that no walk passes a whole session.
+    ahead = of_session(reply.session_id), line, _c.position.between(start, reply.position - 1)
+    query = rows.SELECT_MESSAGES.where(*ahead).order_by(*NEWEST_FIRST)
+    for size in _RECENT, _LONGEST_CONTEXT:
+        found = rows.to_messages(scope, scope.execute(query.limit(size)).all())
+        last = next((n for n, m in enumerate(found) if m.prompt_tokens and not m.is_summary), None)
+        if counted := last is not None and _counted(scope, found[last]):
+            found = found[:last]
+        if counted or len(found) < size:
+            break
+    return min(counted + sum(estimate_tokens(message.to_model()) for message in found), MAX_INT64)
+
+
+def _counted(scope: Scope, reply: Message) -> int:
+    """0 if the history ahead of it has changed since, or if only an imported file vouches."""
+    spent_at = min(reply.created_at, LAST_MS)
+    tokens = min(reply.prompt_tokens + reply.completion_tokens, MAX_INT64)
+    named = {"session": reply.session_id, "place": reply.position, "tokens": tokens}
+    is_known = scope.execute(_IS_KNOWN, at=spent_at, on=spent_at // DAY_MS, **named).first()
+    return tokens if is_known else 0
+
+
+_EDITED = select(sessions.c.edited_through).where(in_session(sessions, bindparam("session")))
+_IS_KNOWN = (
+    select(_s.calls)
+    .where(owned(spend), _s.day == bindparam("on"), _s.spent_at == bindparam("at"))
+    .where(_s.total_tokens >= bindparam("tokens"), _EDITED.scalar_subquery() < bindparam("place"))
+    .limit(1)
+)
+
+
+# Totals.
+
+_THIS = in_session(spend, bindparam("session")), _s.entry_id == bindparam("entry")
+# Adding 0 keeps planners off the index of entries that are not folded.
+_REVISE = spend.update().where(*_THIS, _s.fold + 0 == 0)
+
+
+def revise(scope: Scope, entry: Entry) -> None:
+    """Put an entry in the place of the one with its id, unless that has been erased."""
+    named = {"session": entry["session_id"], "entry": entry["entry_id"]}
+    values = {name: entry[name] for name in ("model", *SPENT, "fold")}
+    if not scope.execute(_REVISE, **named, **values).rowcount:
+        for old in scope.execute(select(spend).where(*_THIS).with_for_update(), **named).all():
+            _unfold(scope, [old._mapping])
+            scope.execute(spend.update().where(*_THIS), **named, **values)
+
+
+def _unfold(scope: Scope, entries: Iterable[Mapping[Any, Any]]) -> None:
+    taken = (
+        {**entry, **{name: EXACT.minus(entry[name] or 0) for name in SPENT}}
+        for entry in entries
+        if entry["fold"]
+    )
+    add_to_totals(scope, taken)
+
+
+def to_date(day: int) -> date:
+    return date.fromordinal(_EPOCH + day)
+
+
+def month_of(day: int) -> int:
+    """The first day of its month."""
+    return day - to_date(day).day + 1
+
+
+def add_to_totals(scope: Scope, sums: Iterable[Mapping[Any, Any]]) -> None:
+    """Add sums by owner, day, model and name. Rows are locked in one order, against deadlocks."""
+    parts: dict[tuple[Any, ...], list[Mapping[Any, Any]]] = {}
+    for each in sums:
+        label = digest(each["model"], each["name"])
+        for span, day in (DAILY, each["day"]), (MONTHLY, month_of(each["day"])):
+            parts.setdefault((each["owner"], span, day, label), []).append(each)
+    totals = [
+        {"model": each[0]["model"], "name": each[0]["name"], **summed(each, SPENT)}
+        | dict(zip(spend_totals.primary_key.columns.keys(), key, strict=True))
+        for key, each in sorted(parts.items())
+    ]
+    for total in totals:
+        total["cost"] = EXACT.add(total["cost"] or 0, _carried_cost(scope, total))
+    _each(scope, _adding(scope.connection.dialect.name), totals)
+
+
+@cache
+def _adding(dialect: str) -> Insert:
+    totals = spend_totals.c
+    if dialect in ("mysql", "mariadb"):
+        new = mysql.insert(spend_totals)
+        return new.on_duplicate_key_update({n: totals[n] + new.inserted[n] for n in SPENT})
+    insert = sqlite.insert(spend_totals) if dialect == "sqlite" else postgresql.insert(spend_totals)
+    values = {name: totals[name] + insert.excluded[name] for name in SPENT}
+    values |= {"cost": insert.excluded.cost} if dialect == "sqlite" else {}
+    return insert.on_conflict_do_update(index_elements=spend_totals.primary_key, set_=values)
+
+
+_COST = select(spend_totals.c.cost).where(
+    *(column == bindparam(column.name) for column in spend_totals.primary_key)
+)
+
+
+def _carried_cost(scope: Scope, total: Entry) -> Decimal:
+    """SQLite cannot add costs. But there no other writer can come between a read and a write."""
+    key = {column.name: total[column.name] for column in spend_totals.primary_key}
+    return (scope.dialect.single_writer and scope.execute(_COST, **key).scalar()) or Decimal(0)
+
+
+def summed(parts: Iterable[Mapping[Any, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """An absurd sum stops at what its column holds. A cost is None if all are."""
+    sums: dict[str, Any] = dict.fromkeys(names, 0) | {"cost": None}
+    for part in parts:
+        for name in names[:-1]:
+            sums[name] = min(sums[name] + int(part[name]), _LARGEST[name])
+        if part["cost"] is not None:
+            sums["cost"] = min(EXACT.add(sums["cost"] or 0, part["cost"]), _LARGEST["cost"])
+    return sums
+
+
+# Erasing and restoring.
+
+
+def read_entries(scope: Scope, *which: Condition, locked: bool = False) -> list[Entry]:
+    """A page of the owner's entries, in the order of their keys."""
+    query = select(spend).where(owned(spend), *which).order_by(*spend.primary_key).limit(PAGE_SIZE)
+    return [row._asdict() for row in scope.execute(query.with_for_update() if locked else query)]
+
+
+def bequeath(scope: Scope, heir: str) -> bool:
+    """Turn a page of the owner's entries into the heir's totals by day and model, if any is left.
+
+    Such a total is an entry with a negative id.
+    """
+    gone = read_entries(scope, *[_s.entry_id >= 0] * (heir == scope.owner), locked=True)
+    _unfold(scope, gone)
+    for session_id, group in groupby(gone, itemgetter("session_id")):
+        named = _s.entry_id.in_([entry["entry_id"] for entry in group])
+        scope.execute(spend.delete().where(in_session(spend, session_id), named))
+    totals = spend_totals.c
+    if not gone:
+        scope.execute(spend_totals.delete().where(owned(spend_totals), totals.calls == 0))
+        return False
+    by = itemgetter("day", "model")
+    blank = {"session_id": 0, "run_id": 0, "name": "", "fold": 0}
+    kept = [
+        {"entry_id": ~secrets.randbits(63), "spent_at": day * DAY_MS, "day": day, "model": model}
+        | blank
+        | summed(group, SPENT)
+        for (day, model), group in groupby(sorted(gone, key=by), by)
+    ]
+    add_once(replace(scope, owner=heir), kept)
+    add_receipts(scope, [_receipt(scope, entry) for entry in gone])
+    return True
+
+
+def _receipt(scope: Scope, entry: Entry) -> int:
+    return digest(scope.owner, entry["session_id"], entry["entry_id"], entry["spent_at"])
+
+
+def add_receipts(scope: Scope, numbers: Sequence[int]) -> None:
+    _each(scope, scope.dialect.upsert(receipts), [{"owner": "", "receipt": n} for n in numbers])
+
+
+def restore_entries(scope: Scope, entries: Sequence[Entry]) -> None:
+    """Add a backup's entries, but for those that are here, or in the totals of an erasure.
+
+    A stored estimate gives way to what the call came to later.
+    """
+    for start in range(0, len(entries), PAGE_SIZE):
+        page = {_receipt(scope, entry): entry for entry in entries[start : start + PAGE_SIZE]}
+        erased = select(receipts.c.receipt).where(receipts.c.owner == "")
+        for receipt in scope.scalars(erased.where(receipts.c.receipt.in_(page))):
+            del page[receipt]
+        add_once(scope, [*page.values()])
+        here = _s.session_id.in_({entry["session_id"] for entry in page.values()})
+        named = _s.entry_id.in_([entry["entry_id"] for entry in page.values()])
+        for old in read_entries(scope, here, named, _s.estimated > 0, _s.entry_id >= 0):
+            new = page.get(_receipt(scope, old))
+            if new and (not new["estimated"] or new["total_tokens"] > old["total_tokens"]):
+                revise(scope, new)
