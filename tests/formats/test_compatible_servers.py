@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from chatledger import ChatMessage, Source, formats
+from chatledger import ChatMessage, FilePart, Source, formats
 from chatledger.formats import gemini, openai_chat, openai_responses
 from chatledger.store.streams import ASSEMBLERS
 from tests.formats.events import chunk, events_of, pieces, response, sdk_events
@@ -388,3 +388,42 @@ def test_kimis_cached_tokens():
     usage = {"prompt_tokens": 900, "cached_tokens": 800}
     [reply] = openai_chat.decode_response(completion(content="Hi") | {"usage": usage})
     assert reply.usage.cached_tokens == 800
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [call('{"port"', "tide", id="a"), call(':"Hull"}', "tide", id="b")],
+        [call("", "tide", id="a"), call('{"port"', index=1), call(':"Hull"}', index=2)],
+        [call(HULL, "tide", id="a", type=""), call("", "", index=1, id="", type="function")],
+    ],
+    ids=["an id for each delta", "an index for each delta", "an empty call as filling"],
+)
+def test_one_call_is_not_taken_for_several(deltas):
+    assert calls_in(*deltas) == [("tide", HULL)]
+    [wire] = sent("openai_chat", openai_chat.decode_stream([*deltas, chunk("tool_calls")]))
+    assert wire["tool_calls"][0]["type"] == "function"
+
+
+def test_a_call_that_breaks_off_does_not_swallow_the_next():
+    deltas = call('{"port"', "tide", id="a"), call(OBAN, "tide", id="b")
+    assert calls_in(*deltas) == [("tide", '{"port"'), ("tide", OBAN)]
+
+
+def test_a_whole_completion_among_keep_alives_is_the_reply():
+    [reply] = openai_chat.decode_stream([{"type": "ping"}, {}, completion(content="At six.")])
+    assert (reply.text, reply.finish_reason) == ("At six.", "stop")
+
+
+def test_an_older_vllms_error_is_kept():
+    error = {"object": "error", "message": "Too long", "type": "BadRequestError", "code": 400}
+    [reply] = openai_chat.decode_stream([chunk(content="At"), error], partial=True)
+    assert reply.error == "BadRequestError: Too long"
+
+
+@pytest.mark.parametrize("name", ["openai_chat", "anthropic", "gemini"])
+@pytest.mark.parametrize("mime_type", ["application/yaml", "Application/PDF"])
+def test_a_file_that_can_be_read_is_not_left_out(name, mime_type):
+    file = FilePart(data="YTogMQ==", mime_type=mime_type)
+    request = json.dumps(sent(name, [ChatMessage(role="user", parts=[file])]))
+    assert ("a: 1" if "yaml" in mime_type else "application/pdf") in request

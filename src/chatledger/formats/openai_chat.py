@@ -21,6 +21,7 @@ from chatledger.formats.shared.wire import (
     Json,
     Losses,
     child,
+    children,
     filled,
     legal_name,
     new_call,
@@ -153,11 +154,8 @@ def _annotated(message: AnyMessage, annotations: object) -> list[Source]:
 
 def _listed_sources(body: Json, known: set[str]) -> list[Source]:
     """Perplexity and xAI list them beside the choices. A `[1]` in the text means the first."""
-    urls, results = (
-        listed if isinstance(listed := body.get(key), list) else []
-        for key in ("citations", "search_results")
-    )
-    titles = {string(r, "url"): string(r, "title") for r in results if isinstance(r, dict)}
+    urls = listed if isinstance(listed := body.get("citations"), list) else []
+    titles = {string(r, "url"): string(r, "title") for r in children(body, "search_results")}
     ordered = dict.fromkeys(url for url in (*urls, *titles) if url and isinstance(url, str))
     return [Source(url=url, title=titles.get(url, "")) for url in ordered if url not in known]
 
@@ -432,7 +430,7 @@ class ChunkAssembler(Assembler):
         self._calls = Calls()
 
     def _take(self, event: Json) -> None:
-        if string(event, "type").startswith(_REPEATS):
+        if string(event, "type").startswith(_REPEATS) or event in ({}, {"type": "ping"}):
             return
         chunk = child(event, "chunk") or event
         if not (chunk.keys() & {"choices", "usage", "error"} or string(chunk, "object")):
@@ -440,7 +438,7 @@ class ChunkAssembler(Assembler):
         choices = objects(chunk.get("choices") or [], "choices")
         usage = child(chunk, "usage") or child(child(chunk, "x_groq"), "usage")
         self._completion |= filled(**without(chunk, "choices") | {"usage": usage})
-        if chunk.get("error"):
+        if chunk.get("error") or chunk.get("object") == "error":  # The latter is an older vLLM's.
             self._fail(chunk)
         # Some servers give no finish reason, and close with the usage alone.
         self.ended |= bool(usage and self._choice and not choices)
@@ -457,7 +455,9 @@ class ChunkAssembler(Assembler):
             self._fail(choice.get("error"))
         if usage := child(choice, "usage"):  # Where Kimi puts it.
             self._completion["usage"] = usage
-        delta = self._less_thinking(child(choice, "delta"))
+        # A server may answer a request for a stream with one whole completion.
+        is_whole = choice.get("delta") is None and not (self._blocks or self._calls.in_order())
+        delta = self._less_thinking(child(choice, "message" if is_whole else "delta"))
         _merge(self._message, without(delta, "content", "tool_calls", "reasoning_details"))
         self._add_reasoning(delta)
         self._add_content(delta.get("content"))
@@ -531,6 +531,8 @@ class ChunkAssembler(Assembler):
         piece = (
             (arguments or "") if isinstance(arguments, str | None) else to_json(plain(arguments))
         )
+        if not (function.get("name") or piece or _has_more(delta)):
+            return  # Some servers fill every chunk with an empty call.
         index = None if delta.get("index") is None else position(delta, "index")
         call = self._calls.add(index, string(delta, "id"), string(function, "name"), piece)
         rest = filled(function=without(function, "name", "arguments"))
@@ -547,7 +549,7 @@ class ChunkAssembler(Assembler):
         return [self._message | {"content": as_text or self._blocks} | gathered]
 
     def _whole_call(self, call: Call) -> Json:
-        wire = {"id": call.id, "type": "function"} | call.rest
+        wire = {"id": call.id} | call.rest | {"type": call.rest.get("type") or "function"}
         if wire["type"] == "custom":
             return wire
         is_finished = self.complete and self._choice.get("finish_reason") != "length"
@@ -557,6 +559,10 @@ class ChunkAssembler(Assembler):
     def _decode(self, content: list[Json]) -> list[ChatMessage]:
         choice = self._choice | {"message": content[0] if content else {}}
         return decode_response(self._completion | {"choices": [choice]})
+
+
+def _has_more(call: Json) -> bool:
+    return any(without(call, "index", "type", "function").values())
 
 
 def _is_sealed(thinking: Json) -> bool:

@@ -178,12 +178,18 @@ class Call:
         """Of a call that was cut off, a true piece cannot be told from a repeat."""
         return joined_arguments(self.pieces) if is_finished else "".join(self.pieces)
 
+    def is_continued_by(self, piece: str) -> bool:
+        """Whether `piece` cannot begin any arguments, and this call's may still be open."""
+        is_closed = self.pieces and self.pieces[-1].rstrip().endswith("}")
+        is_closed = is_closed and _spelled("".join(self.pieces)) is not None
+        return bool(piece) and not piece.lstrip().startswith("{") and not is_closed
+
     def is_followed_by(self, call_id: str, name: str, piece: str) -> bool:
         """Whether a delta at this call's index begins another call. Only one with a name can."""
         if not (name and self.name):
             return False
-        if call_id and self.id and call_id != self.id:
-            return True
+        if call_id and self.id and call_id != self.id:  # Some servers make up an id for each delta.
+            return not (name == self.name and self.pieces and self.is_continued_by(piece))
         if name != self.name:  # A name may itself come in pieces, ahead of the arguments.
             return bool(self.pieces) or not self.id
         if self.id or not (self.pieces and self.pieces[-1].rstrip().endswith("}")):
@@ -207,6 +213,10 @@ class Calls:
         """Add a delta to the call that it belongs to, and return that."""
         place = index or 0
         call = self._latest.get((place, call_id)) or self._latest.get((place, ""))
+        if not (call or call_id or name) and piece and self._all:
+            last = self._all[-1]  # Some servers count the deltas in `index`, and not the calls.
+            is_open = last.is_continued_by(piece) or not last.pieces
+            call = last if last.name and is_open else None
         is_unplaced = index is None and name and not call_id
         if not call or is_unplaced or call.is_followed_by(call_id, name, piece):
             self._all.append(call := Call(place))

@@ -30,6 +30,9 @@ _PUBLIC_URL = re.compile(
     r"https?://(?!(generativelanguage\.googleapis\.com|(www\.|m\.)?youtube\.com|youtu\.be)/)",
     re.IGNORECASE,
 )
+_TEXT = re.compile(
+    r"text/|application/(x-)?(json|ndjson|xml|yaml|toml|sql$|sh$|javascript|typescript|python$)"
+)
 # Not `mimetypes`, whose answers differ by machine: a stored remainder must fit everywhere.
 _TYPES = {
     ".pdf": PDF,
@@ -119,7 +122,7 @@ def filename(part: FilePart) -> str:
 
 def file_text(part: FilePart) -> str:
     """What an inline text file says; nothing for any other file."""
-    if not part.mime_type.startswith(("text/", "application/json", "application/xml")):
+    if not _TEXT.match(part.mime_type):
         return ""
     try:
         return base64.b64decode(part.data).decode()
@@ -132,8 +135,10 @@ def respell(part: ContentPart) -> ContentPart:
     match part:
         case ImageUrlPart():
             return image_at(part.url, part.detail)
-        case ImagePart() | AudioPart() | FilePart() if ";" in part.mime_type:
-            return part.model_copy(update={"mime_type": bare_type(part.mime_type)})
+        case ImagePart() | AudioPart() | FilePart() if (
+            bare := bare_type(part.mime_type)
+        ) != part.mime_type:
+            return part.model_copy(update={"mime_type": bare})
         case ImagePart():
             return part.model_copy(update={"mime_type": true_type(part)})
         case FilePart(mime_type="" | "application/octet-stream") if guessed := guess_type(
