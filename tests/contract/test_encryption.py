@@ -44,6 +44,7 @@ def fill(repo):
     repo.compact_messages("fork", MARKER)
     for session in ("chat", None):
         repo.set_state(session, {"json": [MARKER], "bytes": MARKER.encode()})
+    repo.update_index()
 
 
 def shown(repo):
@@ -105,11 +106,12 @@ def edit(repo, message):
 @pytest.mark.parametrize("first", [None, [OLD]], ids=["plain", "rotated"])
 @pytest.mark.parametrize("reseal", [move_media, edit])
 def test_an_entry_gets_the_new_key_though_its_row_has_it(root, connect, empty_url, first, reseal):
-    root.enable_search_index()
-    [message] = chat(connect(empty_url, keys=first), user("", parts=[TextPart(text=MARKER), IMAGE]))
+    early = connect(empty_url, keys=first)
+    [message] = chat(early, user("", parts=[TextPart(text=MARKER), IMAGE]))
+    early.enable_search_index()
     reseal(both := connect(empty_url, keys=[NEW, OLD], media="database"), message)
     assert len(both.search(MARKER).items) == 1
-    assert (both.reencrypt(), both.reencrypt(), leaks(empty_url, None, "")) == (1, 0, set())
+    assert (both.reencrypt(), both.reencrypt(), leaks(empty_url, None, "")) == (2, 0, set())
     assert len(connect(empty_url, keys=[NEW]).search(MARKER).items) == 1
 
 
@@ -117,7 +119,7 @@ def test_an_index_that_was_filled_under_another_key_is_rotated(root, connect, em
     words = " ".join(f"w{number}" for number in range(20))
     chat(both := connect(empty_url, keys=[NEW, OLD, STRANGER]), words)
     connect(empty_url, keys=[OLD, NEW]).enable_search_index()
-    assert (len(both.search(words).items), both.reencrypt()) == (1, 1)
+    assert (len(both.search(words).items), both.reencrypt()) == (1, 2)
     assert len(connect(empty_url, keys=[NEW]).search(words).items) == 1
 
 
@@ -126,6 +128,8 @@ def test_the_upgrade_mends_an_index_that_a_rotation_left_behind(root, empty_url,
     root.enable_search_index()
     with Repository(empty_url, keys=keys) as repo:
         chat(repo, MARKER)
+        repo.update_index()
+    execute(empty_url, "UPDATE chatledger_sessions SET indexed_through = 0")
     if keys:  # As release 0.2.0 could leave it: the row is encrypted, and its entry is not.
         [entry] = execute(empty_url, f"SELECT {ENTRY} FROM chatledger_search")
         terms = f"{zlib.crc32(MARKER.encode()):08x}"
@@ -137,7 +141,7 @@ def test_the_upgrade_mends_an_index_that_a_rotation_left_behind(root, empty_url,
         repo.upgrade()
         assert bool(leaks(empty_url, None, "")) == (not keys)
         assert len(repo.search(MARKER).items) == 1
-        assert repo.enable_search_index() == (1 if keys else 0)
+        assert repo.enable_search_index() == 1
         assert len(repo.search(MARKER).items) == 1
 
 
@@ -153,10 +157,12 @@ def test_a_search_that_lacks_a_key_raises(root, connect, empty_url):
     both.reencrypt()
     late.append("chat", user("third"))  # Under a key that is retired by now.
     new = connect(empty_url, keys=[NEW])
-    for session in (None, "chat"):
+    for session in (None, "chat") * 2:  # First from its row, and then from its entry.
         with pytest.raises(EncryptionError, match="`keys`"):
             new.search("third", session=session)
-    assert (both.reencrypt(), len(new.search("third").items)) == (1, 1)
+        if session:
+            late.update_index()
+    assert (both.reencrypt() > 0, len(new.search("third").items)) == (True, 1)
 
 
 @pytest.mark.parametrize("was_plain", [True, False])

@@ -1,6 +1,6 @@
 import pytest
 
-from chatledger import ChatMessage, InvalidInputError, ReasoningPart, TextPart
+from chatledger import ChatMessage, InvalidInputError, ReasoningPart, TextPart, ToolCall
 from tests.contract.helpers import assistant, chat, result, user
 
 
@@ -14,6 +14,7 @@ def test_what_matches(searching_repo):
     tokyo, kyoto = "明日は東京の天気を教えて", "我想去京都旅行, using Python编程"
     hindi, odd = "नमस्ते दुनिया", "Acme™ in İstanbul¹, co\u00adoperate 东北。大学 xx x y"
     chat(repo, fox, cafe, tokyo, kyoto, hindi, "foxes near(by)", odd)
+    repo.update_index()
     for query, expected in [
         ("fox QUICK", [fox]),
         ("fox absent", []),
@@ -23,6 +24,8 @@ def test_what_matches(searching_repo):
         ("“fox brown”", []),
         ('"fox brown', [fox]),
         ("CAFE\u0301 strasse", [cafe]),
+        ("cafe", [cafe]),
+        ("fóx", [fox]),
         ("get_weather", [cafe]),
         ("東京", [tokyo]),
         ("京都", [kyoto]),
@@ -43,6 +46,41 @@ def test_what_matches(searching_repo):
         *((syntax, []) for syntax in ['"', "%", "-", "*", "", "\0", "\\", "'; --", "_"]),
     ]:
         assert found(repo, query) == sorted(expected), query
+
+
+def test_accents_are_ignored_but_not_marks_that_make_a_letter(repo):
+    chat(repo, "Łódź Søren Ελλάδα Việt ёлка שָׁלוֹם", "мой ガス")
+    assert len(found(repo, "lodz soren ελλαδα viet елка שלום")) == 1
+    assert found(repo, "мои") == found(repo, "カス") == []
+
+
+def test_the_last_word_may_be_unfinished(searching_repo):
+    repo = searching_repo
+    chat(repo, "my invoices", "my invitation", "reinvent", "東京タワー")
+    repo.update_index()
+    both = ["my invitation", "my invoices"]
+    for query, expected in [
+        *((start, both) for start in ("i", "inv", "my in", '"my inv')),
+        ("invo", ["my invoices"]),
+        ("invoices", ["my invoices"]),
+        ("東京タ", ["東京タワー"]),
+        *((finished, []) for finished in ("inv ", '"inv"', "inv my", "")),
+    ]:
+        for session in (None, "chat"):
+            assert found(repo, query, prefix=True, session=session) == expected, query
+
+
+def test_calls_are_searched_on_request(searching_repo):
+    repo = searching_repo
+    call = ToolCall(id="c", name="get_weather", arguments=r'{"city": "Z\u00fcrich\nNord"}')
+    [message] = chat(repo, assistant(tool_calls=[call]))
+    for _ in range(2):
+        [hit] = repo.search("weather zurich nord", tool_calls=True).items
+        assert ("Zürich" in hit.snippet, found(repo, "weather")) == (True, [])
+        repo.update_index()
+    broken = ToolCall(id="c", name="look", arguments='{"for": "Bern')
+    repo.update_message("chat", message.message_id, tool_calls=[broken])
+    assert [len(found(repo, city, tool_calls=True)) for city in ("bern", "zurich")] == [1, 0]
 
 
 def test_only_visible_text_is_searched(searching_repo):
@@ -68,6 +106,7 @@ def test_only_what_was_said_is_found_unless_other_roles_are_asked_for(searching_
 def test_search_follows_every_change(searching_repo):
     repo = searching_repo
     a, b, c, _ = chat(repo, "word a", "word b", "word c", "word d")
+    repo.update_index()
     repo.compact_messages("chat", "word summary", before=b.message_id)
     repo.delete_message("chat", b.message_id)
     repo.update_message("chat", c.message_id, content="other")
@@ -89,6 +128,8 @@ def test_hits_page_newest_first(searching_repo, clock):
     for number in range(7):
         clock.now += number % 2
         repo.append("chat", user(f"red fox {number}"), *[user("fox red")] * 20)
+        if number < 4:
+            repo.update_index()
     pages = [repo.search('"red fox"', limit=3)]
     while pages[-1].next_cursor:
         pages.append(repo.search('"red fox"', limit=3, cursor=pages[-1].next_cursor))
@@ -99,6 +140,7 @@ def test_hits_page_newest_first(searching_repo, clock):
 def test_a_five_megabyte_message_is_stored_and_found(searching_repo):
     repo = searching_repo
     chat(repo, result("c", " ".join(f"w{number}" for number in range(700_000))), "w1 small")
+    repo.update_index()
     [hit] = repo.search("w699000", roles=["tool"]).items
     assert hit.snippet.startswith("…")
     assert " w698999 w699000 w699001 " in hit.snippet
