@@ -18,20 +18,20 @@ _UNANSWERABLE = 5  # This category's questions have no evidence to find.
 
 
 def minilm() -> Embedder:
-    """all-MiniLM-L6-v2, which needs onnxruntime, tokenizers and huggingface_hub."""
+    """all-MiniLM-L6-v2, which needs onnxruntime, tokenizers 1 and huggingface_hub."""
     import numpy as np
     from huggingface_hub import hf_hub_download
     from onnxruntime import InferenceSession
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, Truncation
 
     name = "Xenova/all-MiniLM-L6-v2"
     model = InferenceSession(hf_hub_download(name, "onnx/model.onnx"))
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(256)
+    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=256)
+    encode = tokenizer.compile().encode
 
     def vector(text: str) -> Any:
-        ids = np.array([tokenizer.encode(text).ids])
+        ids = np.array([encode(text).ids])
         given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
         return model.run(None, given)[0][0].mean(axis=0)
 

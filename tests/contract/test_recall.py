@@ -3,7 +3,6 @@ import json
 import os
 import random
 import sys
-import zlib
 from datetime import timedelta, timezone
 
 import pytest
@@ -41,7 +40,7 @@ class Model:
     """A bag of words that knows a few synonyms, and notes what it was asked."""
 
     def __init__(self, name="bag"):
-        self.asked, self.meanwhile = [], lambda texts: None
+        self.known, self.asked, self.meanwhile = {}, [], lambda texts: None
         self.embedder = Embedder(name, self.embed)
 
     def embed(self, texts):
@@ -50,7 +49,7 @@ class Model:
         vectors = [[0.0] * 64 for _ in texts]
         for vector, text in zip(vectors, texts, strict=True):
             for word in set(text.split()):
-                vector[zlib.crc32(SYNONYMS.get(word, word).encode()) % 64] += 1
+                vector[self.known.setdefault(SYNONYMS.get(word, word), len(self.known) % 64)] += 1
         return vectors
 
 
@@ -415,7 +414,7 @@ def test_the_tool_gives_dated_passages_of_one_owner_within_its_budget(tmp_path):
             assert list(json.loads(tool(**bad))) == ["error"]
         assert tool.parameters["required"] == ["query"]
         chat(ann, *[f"{'文' * 900} invoice {'x ' * 900}"] * 30)
-        for budget in (200, 700):
+        for budget in (500, 1200):
             answer = RecallTool(ann, max_tokens=budget, exclude="old")(query="invoice")
             assert estimate_tokens(ChatMessage(role="tool", content=answer)) <= budget
             assert "invoice" in answer

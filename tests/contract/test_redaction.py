@@ -36,6 +36,7 @@ def test_all_that_a_message_said_goes_and_its_place_pairing_and_spend_stay(root,
         completion_tokens=7,
     )
     _, stored, _ = chat(root, "q", reply, result("c"))
+    root.update_index()
     redacted = root.redact_message("chat", stored.message_id)
     assert (redacted.text, redacted.metadata) == ("[removed]", {"rating": 5})
     assert root.list_messages("chat")[1] == redacted

@@ -131,9 +131,10 @@ def filled(request, backend, tmp_path_factory):
             root.upgrade()
             root.enable_search_index()
             found.append((url, root, fill(root, url, size)))
+            root.for_owner("ann").update_index()
             for statement in DROP_DEAD_ENTRIES.get(backend, ()):
                 execute(url, statement)
-            for table in ("sessions", "messages", "search", "asides"):
+            for table in ("sessions", "messages", "search", "segments", "asides"):
                 if request.param == "analysed":
                     execute(url, f"ANALYZE {'TABLE' * (backend == 'mysql')} chatledger_{table}")
         yield found

@@ -20,7 +20,7 @@ from chatledger import (
 __all__ = ["RecallTool"]
 
 _Chats = TypeVar("_Chats", Repository, AsyncRepository)
-_LEAST_TOKENS, _HITS = 200, 20
+_LEAST_TOKENS, _HITS = 500, 20
 _LONGEST_HIT, _LONGEST_NEIGHBOUR, _LONGEST_TITLE = 1000, 300, 80
 _LAST_MOMENT = 253_402_000_000_000  # Just before the year 10000, where `datetime` ends.
 

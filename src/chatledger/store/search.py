@@ -28,9 +28,9 @@ from chatledger.store.conditions import (
     is_message,
     precedes,
 )
-from chatledger.store.index import LIVE, IndexMethods, catch_up, is_behind
+from chatledger.store.index import LIVE, catch_up, is_behind
 from chatledger.store.media import with_media
-from chatledger.store.methods import Moment, PageSize, SessionRef, operation
+from chatledger.store.methods import BaseRepository, Moment, PageSize, SessionRef, operation
 from chatledger.store.rows import INLINE_BYTES, SELECT_MESSAGES, SELECT_TEXT, fetch, to_text
 from chatledger.store.runs import find_run, to_run
 from chatledger.store.sessions import ZERO, SessionRow, find_session, opened, to_session
@@ -48,7 +48,7 @@ _SHORT_SESSION = 2000
 _c, _s = messages.c, sessions.c
 
 
-class SearchMethods(IndexMethods):
+class SearchMethods(BaseRepository):
     @operation
     def search(
         self,

@@ -35,6 +35,7 @@ from chatledger.db.scope import Scope, in_session
 from chatledger.errors import InvalidInputError
 from chatledger.models import Message, Session
 from chatledger.models.messages import INSTRUCTION_ROLES, MAX_INT64, Int64, Key
+from chatledger.store import segments
 from chatledger.store.compaction import (
     active_summary,
     archive,
@@ -513,5 +514,6 @@ def _move_to_end(scope: Scope, row: SessionRow, ids: Sequence[int]) -> int:
         positions = {message_id: literal(position, BigInteger) for position, message_id in numbered}
         named = of_session(row.session_id), _c.message_id.in_(positions), ~_c.is_summary
         position = case(*((_c.message_id == one, at) for one, at in positions.items()))
+        segments.forget(scope, row, *named, movable)
         set_columns(scope, *named, movable, position=position, line=0, compacted_at=0)
     return int(row.last_position) + len(ids)
