@@ -23,7 +23,6 @@ from chatledger.models.media import SHORTEST
 from chatledger.models.messages import MAX_INT64, Int64, Key, has_references, trusted
 from chatledger.store import ledger
 from chatledger.store.conditions import of_session
-from chatledger.store.ledger import add_costs
 from chatledger.store.media import hold_media, with_media
 from chatledger.store.methods import BaseRepository, Draft, SessionRef, StateValue, operation
 from chatledger.store.rows import BATCH_BYTES, fetch_by_name, inline_bytes, insert, to_columns
@@ -386,7 +385,7 @@ def _stamp(drafts: Sequence[Message], owner: str, now: int, settings: Settings) 
         fields["owner"] = owner
         fields["created_at"] = created_at = fields["created_at"] or now
         fields["updated_at"] = fields["updated_at"] or created_at
-    add_costs(settings, drafts)
+    ledger.add_costs(settings, drafts)
     return list(drafts)
 
 

@@ -11,7 +11,15 @@ from chatledger.db.schema import asides
 from chatledger.db.scope import Scope
 from chatledger.errors import ConflictError
 from chatledger.models import Session
-from chatledger.models.messages import Int64, JsonObject, Key, Owner, Text, has_references
+from chatledger.models.messages import (
+    Int64,
+    JsonObject,
+    Key,
+    Owner,
+    Text,
+    has_references,
+    without_pending_approvals,
+)
 from chatledger.store.conditions import ON_LINE, VISIBLE, Condition, after, of_session
 from chatledger.store.media import lock_media, with_media
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, writes
@@ -162,6 +170,8 @@ def copy_messages(
                 vars(message).update(
                     message_id=row.last_message_id + count, inherited=True, run_id=0
                 )
+            if as_fork and message.tool_calls:  # No run of the fork waits for these.
+                message.tool_calls = without_pending_approvals(message.tool_calls)
             if message.status == "streaming":  # Its writer knows only the original.
                 message.status = "interrupted"
         if as_fork or not any(has_references(message) for message, _ in page):

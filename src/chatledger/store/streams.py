@@ -29,6 +29,7 @@ from chatledger.errors import (
     FormatError,
     InvalidInputError,
     LimitError,
+    NotFoundError,
     TransientError,
 )
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
@@ -50,12 +51,13 @@ from chatledger.models.messages import (
     keep_sources,
     well_formed,
 )
-from chatledger.store.appending import add_costs, add_messages, stamped
+from chatledger.store.appending import add_messages, stamped
 from chatledger.store.conditions import (
     in_live_session,
     is_message,
     of_session,
 )
+from chatledger.store.ledger import Meter, add_costs
 from chatledger.store.methods import (
     BaseRepository,
     Id,
@@ -295,7 +297,12 @@ def streaming(
     store: Store, start: Callable[[Scope], Message], format: StreamFormat | None, interval: float
 ) -> Iterator[MessageStream]:
     """Fill the reply that `start` stores, during a `with` block."""
-    started = store.write(lambda scope: (start(scope), scope.dialect.largest_row(scope)))
+
+    def begin(scope: Scope) -> tuple[Message, Meter, int | None]:
+        message = start(scope)
+        return message, Meter(scope, message), scope.dialect.largest_row(scope)
+
+    started = store.write(begin)
     writer = Writer(store, *started, interval, format and ASSEMBLERS[format]())
     if not store.joined:
         WRITERS[store.database, store.owner, started[0].session_id, started[0].message_id] = writer
@@ -407,12 +414,14 @@ class Writer:
         self,
         store: Store,
         message: Message,
+        meter: Meter,
         largest_row: int | None,
         interval: float,
         assembler: Assembler | None,
     ) -> None:
         self.message = message  # As last saved.
         self.sequel: list[Message] = []
+        self._meter = meter
         self.assembler = assembler
         self.fresh = Deltas()  # Not yet in a batch.
         self.heard = Heard()
@@ -550,7 +559,8 @@ class Writer:
 
     def _save_batches(self) -> bool:
         heading = self.heading()
-        known = {"model": heading.model} | {n: getattr(heading.usage, n, 0) for n in TOKEN_COUNTS}
+        told = (*TOKEN_COUNTS, "breakdown")
+        known = {"model": heading.model} | {n: getattr(heading.usage, n, 0) for n in told}
         values = {n: new for n, new in known.items() if new and new != getattr(self.message, n)}
 
         def save(scope: Scope) -> int:
@@ -559,6 +569,10 @@ class Writer:
             if is_followed:
                 self._is_followed, self._interval = True, min(self._interval, FOLLOWED_SECONDS)
             self._tell_run(scope)
+            if at:
+                self._meter.rise(
+                    scope, self._size, bool(values), lambda: self._drafts([self._gathered()])
+                )
             return at
 
         # Unless the outcome is certain, only the whole message can safely be written again.
@@ -599,12 +613,18 @@ class Writer:
         if status != "streaming":
             add_costs(self._store.database.settings, drafts)
 
+        def charge(scope: Scope) -> None:
+            is_counted = self.usage or self.final or (self.assembler and self.assembler.complete)
+            ending = "interrupted" if self.stopped and status != "streaming" else status
+            self._meter.read(scope, drafts, ending, is_counted=bool(is_counted))
+
         def save(scope: Scope) -> list[Message]:
             # Saved even if deleted meanwhile, by a rewind for instance: its tokens were paid for.
             row = lock_session(scope, self.message.session_id, include_deleted=True)
             stored = locked_message(scope, row.session_id, self.message.message_id)
             self._notice(stored, was_saved)
             self._tell_run(scope)
+            charge(scope)
             ending = "interrupted" if self.stopped and status != "streaming" else status
             ending = ending if stored.status == "streaming" else stored.status
             overtaken = stored.position < row.last_position
@@ -636,7 +656,11 @@ class Writer:
             record_write(scope, row, edited=overtaken and not stored.deleted_at, **counters)
             return [rewrite(scope, row, stored, changes), *sequel]
 
-        self.message, *self.sequel = self._store.write(save)
+        try:
+            self.message, *self.sequel = self._store.write(save)
+        except NotFoundError:  # Purging or moving the session does not make its reply free.
+            self._store.write(charge)
+            raise
         self._mark_saved()
 
     def _notice(self, stored: Message, was_saved: bool) -> None:
