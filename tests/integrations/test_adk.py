@@ -317,6 +317,21 @@ def test_an_event_costs_one_append(traced, run):
     assert calls() == ["append"]
 
 
+@pytest.mark.parametrize("user", ["ann", None])
+def test_a_listing_costs_the_same_for_any_number_of_sessions(traced, run, user):
+    chats, calls = traced
+    service = ChatLedgerSessionService(chats)
+    for n in range(4):
+        state = {"n": n, "user:name": f"of {n % 2}", "app:open": True}
+        run(service.create_session(app_name="a", user_id=["ann", "bob"][n % 2], state=state))
+    calls()
+    listed = run(service.list_sessions(app_name="a", user_id=user)).sessions
+    assert calls() == ["list_sessions", "get_state", "get_states", "get_state"]
+    assert [session.state for session in listed] == [
+        {"n": n, "user:name": f"of {n % 2}", "app:open": True} for n in range(0, 4, 1 + bool(user))
+    ]
+
+
 def test_a_run_in_progress_does_not_bring_an_erased_session_back(service, session, chats, run):
     run(service.append_event(session, text("secret")))
     chats.erase_owner()

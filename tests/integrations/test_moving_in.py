@@ -94,7 +94,7 @@ def check_copy(recipes, history, engine, chats):
         recipes.copy_langchain_sessions(engine, chats)
     [session] = chats.list_sessions().items
     assert encode(chats.list_messages(session.key)) == MESSAGES
-    assert chats.usage()[0].total_tokens == 4
+    assert (chats.list_messages(session.key)[1].total_tokens, chats.usage()) == (4, [])
     return session.key
 
 
@@ -134,7 +134,7 @@ def test_an_adk_database_is_copied_once(recipes, chats, run, tmp_path):
     for key in "st":
         copy, source = (run(each.get_session(**user, session_id=key)) for each in (new, old))
         assert (copy.events, copy.state) == (source.events, source.state)
-    assert (len(chats.list_sessions().items), chats.usage()[0].total_tokens) == (2, 48)
+    assert (len(chats.list_sessions().items), chats.usage()) == (2, [])
     run(old.close())
 
 
@@ -151,3 +151,4 @@ def test_a_conversation_store_is_copied_once(recipes, chats, run):
     assert run(new.list_conversations()) == run(old.list_conversations())
     for key in "sf":
         assert run(new.load_entries(key)) == run(old.load_entries(key))
+    assert chats.usage() == []

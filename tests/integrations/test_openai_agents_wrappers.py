@@ -10,7 +10,7 @@ from agents.extensions.memory import EncryptedSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message
 from cryptography.fernet import InvalidToken
 
-from chatledger import ConflictError
+from chatledger import InvalidInputError
 from chatledger.formats import openai_responses
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from tests.integrations.test_openai_agents import call, result
@@ -52,11 +52,11 @@ def on_both(async_chats, run, tmp_path):
         session.close()
 
 
-def compacting(session, meanwhile=None, trigger=True):
+def compacting(session, meanwhile=None, trigger=True, echo=False):
     async def compact(**request):
         if meanwhile:
             await meanwhile()
-        return SimpleNamespace(output=SUMMARY, usage=None)
+        return SimpleNamespace(output=request["input"] if echo else SUMMARY, usage=None)
 
     return OpenAIResponsesCompactionSession(
         "s",
@@ -167,6 +167,49 @@ def test_an_encrypted_session_is_compacted_and_loses_what_expired(
     assert (items[-2:], stored) == (SUMMARY, len(items))
 
 
+NESTINGS = {
+    "plain": compacting,
+    "encrypted outside": lambda session, **options: encrypted(compacting(session, **options)),
+    "encrypted inside": lambda session, **options: compacting(encrypted(session), **options),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_what_is_written_during_a_manual_compaction_stays(async_chats, run, nesting):
+    other = NESTINGS[nesting](ChatLedgerSession("s", async_chats))
+    run(other.add_items(turns(2)))
+    session = ChatLedgerSession("s", async_chats)
+    wrapper = NESTINGS[nesting](session, meanwhile=lambda: other.add_items([LATE]))
+    run(wrapper.run_compaction({"force": True}))
+    assert run(other.get_items()) == [*turns(2), LATE]
+    run(other.run_compaction({"force": True}))
+    assert run(other.get_items()) == SUMMARY
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_manual_compaction_restores_no_redacted_text(async_chats, chats, run, when):
+    async def redact():
+        await async_chats.redact_message("s", chats.list_messages("s")[0].message_id)
+
+    session = ChatLedgerSession("s", async_chats)
+    wrapper = compacting(session, redact if when == "during" else None, trigger=False, echo=True)
+    run(wrapper.clear_session())  # From here on, the wrapper believes that it knows the history.
+    run(wrapper.add_items([{"role": "user", "content": "My PIN is 4711."}, LATE]))
+    if when == "before":
+        run(redact())
+    run(wrapper.run_compaction({"force": True}))
+    assert [item["content"] for item in run(session.get_items())] == ["[removed]", LATE["content"]]
+
+
+def test_a_pop_whose_key_the_sdk_would_not_check_is_refused(async_chats, run):
+    session = ChatLedgerSession("s", async_chats)
+    run(encrypted(session).add_items(turns(1)))
+    with pytest.raises(InvalidInputError, match="directly"):
+        run(encrypted(compacting(session), "wrong").pop_item())
+    assert run(encrypted(session).get_items()) == turns(1)
+    assert run(compacting(encrypted(session)).pop_item()) == result(0)
+
+
 REMOVALS = {
     "erased": lambda chats: chats.erase_owner(),
     "cleared": lambda chats: chats.clear_messages("s"),
@@ -178,8 +221,7 @@ def test_a_compaction_does_not_bring_back_what_was_removed(async_chats, run, rem
     session = ChatLedgerSession("s", async_chats)
     run(session.add_items(turns(2)))
     wrapper = compacting(session, meanwhile=lambda: REMOVALS[removal](async_chats))
-    with pytest.raises(ConflictError, match="deleted"):
-        run(wrapper.run_compaction({"force": True}))
+    run(wrapper.run_compaction({"force": True}))
     assert run(session.get_items()) == []
     run(session.clear_session())
     run(session.add_items(turns(1)))

@@ -1,4 +1,4 @@
-"""Google's Agent Development Kit: a session service.
+"""Google's Agent Development Kit: a session service, and a plugin that records runs.
 
 ADK's ids are unique only for an app and a user. A session's key is its id, so that other
 frameworks can name it; if another app or user of the same owner has that key, it is a digest.
@@ -15,10 +15,10 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from copy import deepcopy
-from functools import cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import chatledger
 from chatledger import (
@@ -29,10 +29,12 @@ from chatledger import (
     Message,
     NotFoundError,
     Repository,
+    Run,
 )
 from chatledger.formats import gemini
 from chatledger.integrations.kit import (
     Json,
+    RunReport,
     awaited,
     check_repository,
     dig,
@@ -40,27 +42,37 @@ from chatledger.integrations.kit import (
     finish_reason,
     free_key,
     latest,
+    on_line,
     placed,
     require,
+    require_names,
 )
 
 require("google", extra="adk")
 require("google.adk", extra="adk")
 
+from google.adk.agents import BaseAgent, InvocationContext
+from google.adk.agents.callback_context import CallbackContext
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event, EventActions
 from google.adk.platform.time import get_time
 from google.adk.platform.uuid import new_uuid
+from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
+from google.adk.tools import ToolContext
+from google.genai.types import Content
 
-__all__ = ["ChatLedgerSessionService"]
+require_names(Session, "_storage_update_marker", extra="adk")
+
+__all__ = ["ChatLedgerPlugin", "ChatLedgerSessionService"]
 
 _NAME = "adk"
 _CLAIM = "adk/claim"
 _SESSION_STATE = "adk/state/"
+_USER_STATE = "adk/user/"
 
 
 class _Address(NamedTuple):
@@ -79,7 +91,7 @@ class _Address(NamedTuple):
 
     @property
     def user_state(self) -> str:
-        return f"adk/user/{_digest(self.app, self.user)}/"
+        return f"{_USER_STATE}{_digest(self.app, self.user)}/"
 
     @property
     def app_state(self) -> str:
@@ -181,18 +193,24 @@ class ChatLedgerSessionService(BaseSessionService):
         await self._append(session, [event])
         return event
 
-    async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
-        """Store events in one write, all or none."""
-        await self._append(session, events)
+    async def append_events(
+        self, session: Session, events: list[Event], *, inherited: bool = False
+    ) -> list[Event]:
+        """Store events in one write, all or none. If `inherited`, their usage is not spend."""
+        await self._append(session, events, inherited)
         return list(events)
 
-    async def _append(self, session: Session, events: list[Event]) -> None:
+    async def _append(self, session: Session, events: list[Event], inherited: bool = False) -> None:
         async with self._locks.setdefault(id(session), asyncio.Lock()):
             if not (new := _unseen(session, events)):
                 return
             dumps = [_to_json(event) for event in new]
             known = _address(session), _seen(session), session.last_update_time
-            _marked(session, await awaited(_append, self._repository, *known, dumps))
+            invocation = _invocations.get(id(session))
+            run = on_line(await invocation.run_of(new[-1])) if invocation else None
+            _marked(
+                session, await awaited(_append, self._repository, *known, dumps, run, inherited)
+            )
             session.last_update_time = new[-1].timestamp
             for event in new:
                 await super().append_event(session, event)
@@ -223,6 +241,162 @@ def _marked(session: Session, seen: _Seen) -> Session:
 def _seen(session: Session) -> _Seen | None:
     marker = session._storage_update_marker or ""
     return _Seen(*json.loads(marker)[1:]) if _address(session).spare_key in marker else None
+
+
+# Runs
+
+
+class ChatLedgerPlugin(BasePlugin):
+    """Records each invocation as a run, and counts the calls of agents that run as tools.
+
+    Any other agent that speaks in it, as after a transfer, is a child run. List this plugin first,
+    since ADK tells no further plugin once one has answered a callback.
+    """
+
+    def __init__(self, name: str = "chatledger") -> None:
+        super().__init__(name)
+
+    async def on_user_message_callback(
+        self, *, invocation_context: InvocationContext, user_message: Content
+    ) -> None:
+        """Begin the run, or go on with the one whose calls this message answers."""
+        await _begin(invocation_context, user_message)
+
+    async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
+        """Begin a run that has no new message."""
+        await _begin(invocation_context, Content())
+
+    async def before_tool_callback(self, *, tool_context: ToolContext, **others: Any) -> None:
+        """Note the call, in case the tool runs an agent."""
+        invocation = _invocations.get(id(tool_context.session))
+        name, call_id = tool_context.agent_name, tool_context.function_call_id or ""
+        _caller.set(invocation and (invocation.report, invocation.runs.get(name), call_id))
+
+    async def after_tool_callback(self, **others: Any) -> None:
+        """Forget the call."""
+        _caller.set(None)
+
+    async def on_event_callback(
+        self, *, invocation_context: InvocationContext, event: Event
+    ) -> None:
+        """Count a call of an agent that runs as a tool."""
+        if invocation := _invocations.get(id(invocation_context.session)):
+            await invocation.count([*invocation_context.session.events, event])
+
+    async def after_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> None:
+        """End a child run."""
+        if invocation := _invocations.get(id(callback_context.session)):
+            await invocation.leave(agent.name)
+
+    async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
+        """End the run, or let it wait."""
+        is_aborted = invocation_context.is_aborted
+        await _end(invocation_context.session, asyncio.CancelledError() if is_aborted else None)
+
+    async def on_run_error_callback(
+        self, *, invocation_context: InvocationContext, error: Exception
+    ) -> None:
+        """End the run as failed."""
+        await _end(invocation_context.session, error)
+
+
+class _Invocation:
+    """`is_stored` is false for an agent that runs as a tool, whose session ADK throws away."""
+
+    def __init__(self, report: RunReport, run: Run, *, is_stored: bool) -> None:
+        self.report, self.run, self._is_stored = report, run, is_stored
+        self.runs = {run.name: run}
+        self.waiting: dict[str, Run] = {}
+        self.error = ""
+        self._transfers: dict[str, str] = {}
+        self._counted: set[str] = set()
+
+    async def run_of(self, event: Event) -> Run:
+        """Take note of an event, and give the run that it belongs to."""
+        name = self.run.name if event.author in ("user", "model") else event.author
+        if name not in self.runs:
+            call_id = self._transfers.get(name, "")
+            self.runs[name] = await self.report.child(self.run, name, call_id)
+        self.waiting |= dict.fromkeys(sorted(event.long_running_tool_ids or ()), self.runs[name])
+        for response in event.get_function_responses():
+            self.waiting.pop(response.id or "", None)
+            if event.actions.transfer_to_agent and response.name == "transfer_to_agent":
+                self._transfers[event.actions.transfer_to_agent] = response.id or ""
+        if event.content or event.error_code:
+            self.error = "" if event.content else f"{event.error_code}: {event.error_message}"
+        return self.runs[name]
+
+    async def count(self, events: list[Event]) -> None:
+        for event in () if self._is_stored else events:
+            if not event.partial and event.id not in self._counted:
+                self._counted.add(event.id)
+                run, reply = await self.run_of(event), ChatMessage(role="assistant")
+                _bill(reply, event.model_dump(mode="json", exclude_none=True, include=_BILLED))
+                if reply.usage:
+                    await self.report.spend(run, reply.usage, reply.model)
+
+    async def leave(self, name: str) -> None:
+        run = self.runs.get(name, self.run)
+        if run != self.run and run not in self.waiting.values():
+            await self.report.end(self.runs.pop(name), self.error)
+
+    async def end(self, error: BaseException | None) -> None:
+        if self._is_stored or self.run != self.report.root:
+            # Nothing can resume an agent that ran as a tool.
+            waiting = [(run, call) for call, run in self.waiting.items() if self._is_stored]
+            await self.report.end(self.run, error or self.error, waiting)
+
+
+_BILLED = {
+    "author",
+    "usage_metadata",
+    "model_version",
+    "grounding_metadata",
+    "cache_creation_token_count",
+}
+_invocations: dict[int, _Invocation] = {}  # By the identity of their session objects.
+_caller: ContextVar[tuple[RunReport, Run | None, str] | None] = ContextVar("caller", default=None)
+
+
+async def _begin(context: InvocationContext, message: Content) -> None:
+    session, service = context.session, context.session_service
+    if id(session) in _invocations:
+        return
+    name = context.agent.name if context.agent else context.app_name
+    if isinstance(service, ChatLedgerSessionService) and (seen := _seen(session)):
+        whole = service._repository
+        view = whole if whole.owner else whole.for_owner(session.user_id)
+        report = RunReport(view, seen.session_id, _NAME)
+        answers = {
+            part.function_response.id for part in message.parts or () if part.function_response
+        }
+        resumed = [
+            runs
+            for runs in (await report.waiting() if answers or not message.parts else ())
+            if runs[0].key == f"{_NAME}/{context.invocation_id}"
+            or any(answers.intersection(run.waiting_for) for run in runs)
+        ]
+        own = resumed[0] if resumed else []
+        await report.begin(context.invocation_id, name, own)
+        invocation = _Invocation(report, report.root, is_stored=True)
+        invocation.runs |= {run.name: report.named(run.name) for run in own}
+        invocation.waiting = {c: invocation.runs[run.name] for run in own for c in run.waiting_for}
+    elif caller := _caller.get():
+        report, parent, call_id = caller
+        run = await report.child(parent or report.root, name, call_id, context.invocation_id)
+        invocation = _Invocation(report, run, is_stored=False)
+    else:
+        return
+    _invocations[id(session)] = invocation
+    finalize(session, _invocations.pop, id(session), None)  # No callback follows a cancellation.
+
+
+async def _end(session: Session, error: BaseException | None) -> None:
+    if invocation := _invocations.pop(id(session), None):
+        await invocation.count(session.events)  # A compaction's event passes no plugin.
+        await invocation.end(error)
 
 
 # What the service does, written once for a `Repository`
@@ -291,15 +465,23 @@ def _list(repository: Repository, app: str, user: str | None) -> list[Session]:
     elif user is not None and repository.owner:
         filters["metadata"] = _Address(app, user).labels
     view = repository if user is None else _Address(app, user).view(repository)
-    shared, sessions = cache(partial(_shared_state, repository)), []
-    for stored in each_session(view, **filters):
-        with suppress(NotFoundError):
-            claims = repository.for_owner(stored.owner).get_state(stored.session_id, _CLAIM)
-            if claim := claims.get(_CLAIM):
+    owners, sessions = defaultdict(list), []
+    for stored in each_session(view, **filters, limit=1000):
+        owners[stored.owner].append(stored)
+    of_app = _read_state(repository, None, _Address(app, "").app_state) if owners else {}
+    for owner, listed in owners.items():
+        view = repository.for_owner(owner)
+        states = view.get_states([stored.session_id for stored in listed], prefix=f"{_NAME}/")
+        of_users = view.get_state(
+            None, prefix=_USER_STATE if user is None else _Address(app, user).user_state
+        )
+        for stored in listed:
+            state = states.get(stored.session_id, {})
+            if claim := state.get(_CLAIM):
                 address = _address_of(repository, stored, claim)
-                state = _read_state(address.view(repository), stored.session_id, _SESSION_STATE)
-                state |= deepcopy(shared(address._replace(id="")))
-                sessions.append(_new_session(address, state, claim["updated"]))
+                shared = deepcopy(of_app | _under(of_users, address.user_state))
+                own = _under(state, _SESSION_STATE)
+                sessions.append(_new_session(address, own | shared, claim["updated"]))
     return sorted(sessions, key=lambda s: (s.last_update_time, s.user_id, s.id))
 
 
@@ -315,6 +497,8 @@ def _append(
     seen: _Seen | None,
     updated: float,
     events: list[Json],
+    run: Run | None,
+    inherited: bool,
 ) -> _Seen:
     """Store events and their changes of state, all or none, unless the caller is behind."""
     # An event that comes after the latest is no repeat, so the usual one costs no look-up.
@@ -324,7 +508,9 @@ def _append(
             with suppress(ConflictError, NotFoundError):
                 view = address.view(repository)
                 new = _unsaved(view, seen.session_id, events, looks_first)
-                return _store(repository, address, seen, new) if new else seen
+                for row in (row for _, rows in new for row in rows):
+                    row.inherited |= inherited
+                return _store(repository, address, seen, new, run) if new else seen
             if not looks_first:
                 looks_first = True
                 continue
@@ -370,14 +556,18 @@ def _whole_keys(event: Json, rows: list[Message]) -> list[str]:
 
 
 def _store(
-    repository: Repository, address: _Address, seen: _Seen, new: list[tuple[Json, list[Message]]]
+    repository: Repository,
+    address: _Address,
+    seen: _Seen,
+    new: list[tuple[Json, list[Message]]],
+    run: Run | None,
 ) -> _Seen:
     changes = {k: v for event, _ in new for k, v in event["actions"]["state_delta"].items()}
     delta, messages = _Delta(address, changes), [row for _, rows in new for row in rows]
     state = address.claim(new[-1][0]["timestamp"]) | delta.session
     with repository.transaction() if delta.user or delta.app else nullcontext(repository) as writer:
         stored = address.view(writer).append(
-            seen.session_id, *messages, state=state, expected_version=seen.version
+            seen.session_id, *messages, state=state, run=run, expected_version=seen.version
         )
         if (end := max(row.position for row in stored)) <= seen.position:
             return seen  # They were all stored before.
@@ -447,6 +637,10 @@ def _read_state(view: Repository, session_id: int | None, prefix: str) -> Json:
     return dict(view.get_state(session_id, prefix=prefix).values())
 
 
+def _under(stored: Json, prefix: str) -> Json:
+    return dict(pair for name, pair in stored.items() if name.startswith(prefix))
+
+
 def _user_state(repository: Repository, address: _Address) -> Json:
     return _read_state(address.view(repository), None, address.user_state)
 
@@ -514,15 +708,19 @@ def _to_messages(event: Json) -> list[Message]:
         _bill(chats[0], event)
     created_at = max(0, int(event["timestamp"] * 1000))
     notes = [{"fields": [rest]}, *[{"part_of": event["id"]}] * (len(chats) - 1)]
+    # ADK's own events are no calls to a model, which a reply without counts would be taken for.
+    is_adks = not parts or any(call.name.startswith("adk_") for call in chats[0].tool_calls)
+    fields = {"created_at": created_at, "inherited": is_adks and not chats[0].usage}
     return [
-        Message.from_model(chat, extras=chat.extras | {_NAME: noted}, created_at=created_at)
+        Message.from_model(chat, extras=chat.extras | {_NAME: noted}, **fields)
         for chat, noted in zip(chats, notes, strict=True)
     ]
 
 
 def _bill(reply: ChatMessage, event: Json) -> None:
     response = {key: event.get(key) for key in ("usage_metadata", "model_version")}
-    [billed] = gemini.decode_response(response | {"candidates": []})
+    candidate = {"grounding_metadata": event.get("grounding_metadata")}
+    [billed] = gemini.decode_response(response | {"candidates": [candidate]})
     reply.name, reply.model, reply.usage = event["author"], billed.model, billed.usage
     reply.finish_reason = finish_reason(event.get("finish_reason", ""), reply)
     if reply.usage:

@@ -1,20 +1,26 @@
 """What an adapter for an agent framework is made of. The adapters beside it use nothing private.
 
-An adapter does two things.
+An adapter does three things.
 
 - It reads and writes sessions. Write that once, in functions whose first argument is a
   `Repository`, with `append` and `latest`, and call them from a coroutine with `awaited`.
 - It turns the framework's messages into `ChatMessage`s and back. Whatever was said goes into the
   typed fields, where edits, search and other frameworks find it. `Notes` keeps the rest in
   `extras`, so that the framework gets back exactly what it gave.
+- It reports the framework's runs, and the calls that leave no message, through a `RunReport`.
 """
 
 import asyncio
 import base64
 import dataclasses
+import hashlib
 import math
+import pickle
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -22,6 +28,7 @@ from enum import Enum
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from time import time_ns
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -30,6 +37,7 @@ from pydantic_core import from_json, to_jsonable_python
 
 from chatledger import (
     AsyncRepository,
+    ChatLedgerError,
     ChatLedgerWarning,
     ChatMessage,
     ContentPart,
@@ -41,8 +49,10 @@ from chatledger import (
     OpaquePart,
     ReasoningPart,
     Repository,
+    Run,
     Session,
     ToolCall,
+    Usage,
 )
 from chatledger.context.pairing import answered_calls
 from chatledger.formats.shared import notes as extras
@@ -65,6 +75,7 @@ __all__ = [
     "Json",
     "Notes",
     "Piece",
+    "RunReport",
     "Slot",
     "answered_calls",
     "append",
@@ -85,11 +96,14 @@ __all__ = [
     "is_redacted",
     "langchain_breakdown",
     "latest",
+    "on_line",
     "parse_data_url",
     "placed",
     "pydantic_ai_breakdown",
     "redacted_thinking",
+    "remembered",
     "require",
+    "require_names",
     "responses_ending",
     "responses_usage",
     "stated_cost",
@@ -108,6 +122,16 @@ def require(package: str, extra: str) -> None:
     if not find_spec(package):
         advice = f"this integration needs its framework: install chatledger's `{extra}` extra"
         raise ModuleNotFoundError(advice, name=package)
+
+
+def require_names(holder: object, *names: str, extra: str) -> None:
+    """Call it on import, for the private names of a module or class that the adapter relies on."""
+    known = {*dir(holder), *getattr(holder, "__private_attributes__", ())}
+    if missing := [name for name in names if name not in known]:
+        raise ImportError(
+            f"this release of the framework lacks {', '.join(missing)}, which chatledger relies"
+            f" on: install the release that chatledger's `{extra}` extra names"
+        )
 
 
 # Sessions
@@ -130,15 +154,34 @@ def in_transaction(repository: Repository | AsyncRepository) -> bool:
 
 
 def append(
-    repository: Repository, session: int | str, messages: Sequence[ChatMessage | Message]
+    repository: Repository,
+    session: int | str | Session,
+    messages: Sequence[ChatMessage | Message],
+    run: Run | None = None,
+    **options: Any,
 ) -> list[Message]:
-    """Append, all or none. Frameworks never create a session, so the first write to a key does."""
+    """Append, all or none. Frameworks never create a session, so the first write to a key does.
+
+    `options` go to `Repository.append`. With any, the session must exist, and is written to even
+    if there are no messages.
+    """
+    if not (messages or options):
+        return []
+    name, started = session, time_ns() // 10**6
+    if isinstance(session, Session):  # Written to by its id, since its key may have moved on.
+        name, session = session.key or "", session.session_id
+    known = _memory.of(repository, name)
     try:
-        return repository.append(session, *messages) if messages else []
+        target = run.session_id if run and isinstance(session, str) else session
+        stored = repository.append(target, *messages, run=run, **options)
     except NotFoundError:
-        if isinstance(session, int):
+        if isinstance(session, int) or options:
             raise
-    return repository.append(repository.get_or_create_session(session).session_id, *messages)
+        session_id = repository.get_or_create_session(session).session_id
+        return repository.append(session_id, *messages)  # A run has gone with its session.
+    if known and stored and stored[-1].created_at >= started:  # A repeat raises no version.
+        known.count(stored[-1])
+    return stored
 
 
 def latest(
@@ -187,6 +230,279 @@ async def awaited(
     if isinstance(repository, AsyncRepository):
         return await repository.run_sync(function, *args, **options)
     return await asyncio.to_thread(function, repository, *args, **options)
+
+
+# Long histories
+
+_CACHE_BYTES = 64 * 2**20
+_LONG = 50  # A history of fewer messages is read sooner than it is checked.
+
+
+@dataclasses.dataclass
+class _Known:
+    """A long session's converted messages up to the one `after`, pickled so that none is shared.
+
+    `version` rises with this process's appends, which leave those alone. Any other write makes it
+    differ from the session's. Without `session`, all that is known is that the history is long.
+    """
+
+    kind: Hashable
+    session: Session | None = None
+    version: int = 0
+    position: int = 0
+    after: int = 0
+    chunks: tuple[bytes, ...] = ()
+    call_ids: frozenset[str] = frozenset()
+    size: int = 1000
+
+    def count(self, appended: Message) -> None:
+        with _memory.lock:
+            if self.session and self.session.session_id == appended.session_id:
+                self.version += appended.position > self.position
+                self.position = max(self.position, appended.position)
+
+
+class _Memory:
+    """The sessions that were read last, of all repositories, up to `_CACHE_BYTES`."""
+
+    def __init__(self) -> None:
+        self.lock, self._size = threading.Lock(), 0
+        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
+
+    def of(self, repository: Repository, session: object) -> _Known | None:
+        is_apart = in_transaction(repository)  # What it sees may yet be rolled back.
+        return None if is_apart else self._known.get(self._name(repository, session))
+
+    def put(self, repository: Repository, session: int | str, known: _Known | None) -> None:
+        name = self._name(repository, session)
+        with self.lock:
+            if old := self._known.pop(name, None):
+                self._size -= old.size
+            if known and known.size <= _CACHE_BYTES and not in_transaction(repository):
+                self._known[name] = known
+                self._size += known.size
+            while self._size > _CACHE_BYTES:
+                self._size -= self._known.popitem(last=False)[1].size
+
+    def _name(self, repository: Repository, session: object) -> Hashable:
+        return weakref.ref(repository._store.database), repository.owner, session
+
+
+_memory = _Memory()
+
+
+def remembered(
+    repository: Repository,
+    session: int | str,
+    kind: Hashable,
+    convert: Callable[[list[Message]], list[R]],
+) -> list[R]:
+    """What `convert` makes of all active messages. `kind` tells one conversion from another.
+
+    Of a long history, only the last turns are read, as long as nothing but this module's `append`
+    has written to it. The database is asked that each time. `convert` must give the same for a
+    question and all after it, with or without the turns before.
+    """
+    known = _memory.of(repository, session)
+    if known and known.session and known.kind == kind:
+        known = dataclasses.replace(known)  # Its version, as of before the read.
+        with suppress(NotFoundError):
+            rows = repository.list_messages(session, after=known.after)
+            now = repository.get_session(session)  # Last, so that it vouches for those too.
+            same = known.session.session_id, known.session.created_at, known.version
+            if (now.session_id, now.created_at, now.version) == same and _stand_alone(rows, known):
+                values = convert(rows)
+                _memory.put(repository, session, _extended(known, rows, values, convert))
+                return [value for chunk in known.chunks for value in pickle.loads(chunk)] + values
+    _memory.put(repository, session, None)
+    # The first read only notes that the history is long, so that a single one costs no more.
+    seen = repository.get_session(session) if known else None
+    rows = repository.list_messages(session)
+    values = convert(rows)
+    if len(rows) >= _LONG:
+        fresh = _Known(kind, seen, seen.version) if seen else _Known(kind)
+        kept = _extended(fresh, rows, values, convert) if seen else fresh
+        _memory.put(repository, session, kept if kept.chunks else _Known(kind))
+    return values
+
+
+def _stand_alone(rows: list[Message], known: _Known) -> bool:
+    """Whether no call or result among the rows has to do with an earlier one."""
+    results = sum(row.role == "tool" for row in rows)
+    is_fresh = known.call_ids.isdisjoint(call.id for row in rows for call in row.tool_calls)
+    return is_fresh and results == len(answered_calls(rows))
+
+
+def _extended(
+    known: _Known, rows: list[Message], values: list[R], convert: Callable[[list[Message]], list[R]]
+) -> _Known:
+    """`known`, with the `values` of all the rows before their last question."""
+    known = dataclasses.replace(known, position=max(row.position for row in rows) if rows else 0)
+    starts = (
+        n
+        for n in reversed(range(1, len(rows)))
+        if (rows[n - 1].role, rows[n].role) == ("assistant", "user") and not rows[n - 1].tool_calls
+    )
+    if not (start := next(starts, 0)) or any(row.status == "streaming" for row in rows[:start]):
+        return known
+    try:
+        chunk = pickle.dumps(values[: len(values) - len(convert(rows[start:]))])
+    except (pickle.PicklingError, AttributeError, TypeError):  # As for a host's local class.
+        return known
+    call_ids = [call.id for row in rows[:start] for call in row.tool_calls]
+    return dataclasses.replace(
+        known,
+        after=rows[start - 1].message_id,
+        chunks=(*known.chunks, chunk),
+        call_ids=known.call_ids.union(call_ids),
+        size=known.size + len(chunk) + sum(100 + len(call_id) for call_id in call_ids),
+    )
+
+
+# Runs
+
+
+def on_line(run: Run) -> Run:
+    """A child run for `append(run=…)`, if it has taken the conversation over, as by a handoff."""
+    return run.model_copy(update={"parent_id": 0})
+
+
+class RunReport:
+    """Reports one answer that a framework drives: its run, its children and their spending.
+
+    `framework` leads the runs' keys. Once the answer has begun, a report that cannot be stored
+    gives a warning and no error, so that it never costs the host a reply that is paid for.
+    """
+
+    root: Run
+
+    def __init__(
+        self, repository: Repository | AsyncRepository, session: int | str, framework: str
+    ) -> None:
+        self._repository, self._session, self._prefix = repository, session, f"{framework}/"
+        self._open: dict[int, Run] = {}
+
+    async def waiting(self) -> list[list[Run]]:
+        """The runs of each answer that waits, with its root first. The latest answer leads."""
+        return await awaited(self._waiting, self._repository)
+
+    async def begin(self, key: str, name: str, resumed: Sequence[Run] = ()) -> None:
+        """Start a run, and the session if need be; or go on with an answer that `waiting` gave."""
+        await awaited(self._begin, self._repository, key, name, resumed)
+
+    async def take_over(self, key: str, name: str, *, is_resumed: bool) -> None:
+        """`begin`, where the next run ends each wait: it resumes the latest, or lets it lapse."""
+
+        def take_over(repository: Repository) -> None:
+            answers = self._waiting(repository)
+            resumed = answers.pop(0) if answers and is_resumed else []
+            for run in (run for answer in answers for run in answer):
+                repository.record_run(run.session_id, run.key or "", status="stopped")
+            self._begin(repository, key, name, resumed)
+
+        await awaited(take_over, self._repository)
+
+    async def child(self, parent: Run, name: str, call_id: str = "", key: str = "") -> Run:
+        """The open child of this name, call and `key`, begun if need be; failing that, `parent`."""
+        digest = hashlib.sha256(to_json([parent.run_id, name, call_id, key]).encode()).hexdigest()
+        key = f"{self.root.key}/{digest[:16]}"
+        if known := next((run for run in self._open.values() if run.key == key), None):
+            return known
+        place = {"name": name, "parent_id": parent.run_id, "call_id": call_id}
+        run = await self._kept(lambda view: view.record_run(self._session, key, **place))
+        return self._open.setdefault(run.run_id, run) if run else parent
+
+    @property
+    def open(self) -> list[Run]:
+        """The runs that have not ended, oldest first."""
+        return list(self._open.values())
+
+    def named(self, name: str) -> Run:
+        """The latest open run of this name, or else the root."""
+        return next((run for run in reversed(self._open.values()) if run.name == name), self.root)
+
+    async def spend(self, run: Run, usage: Usage, model: str = "") -> None:
+        """Count a call that leaves no message. Deleting the session meanwhile does not dodge it."""
+
+        def record(view: Repository) -> None:
+            try:
+                view.record_usage(usage, model=model, session=self._session, run=run)
+            except NotFoundError:
+                view.record_usage(usage, model=model, name=run.name)
+
+        if usage.total_tokens or usage.cost:
+            await self._kept(record)
+
+    async def end(
+        self,
+        run: Run,
+        error: BaseException | str = "",
+        waiting: Sequence[tuple[Run, str]] = (),
+    ) -> None:
+        """End a run and its open children. One with a call in `waiting` waits, as does its parent.
+
+        A cancellation as `error` makes them `stopped`, and any other error `failed`.
+        """
+        ending = {run.run_id: run} if self._open.pop(run.run_id, None) else {}
+        for run_id, other in sorted(self._open.items()):
+            if other.parent_id in ending:
+                ending[run_id] = self._open.pop(run_id)
+        said = f"{type(error).__name__}: {error}" if isinstance(error, Exception) else error
+        ended = "complete" if not said else "failed" if isinstance(said, str) else "stopped"
+
+        def record(view: Repository) -> None:
+            parents_of_waiting = set()
+            for each in reversed(ending.values()):
+                # The calls of a child that has ended are the outermost run's.
+                calls = [
+                    call for its, call in waiting if ending.get(its.run_id, run).key == each.key
+                ]
+                fields: Json = {"status": ended, "error": said if ended == "failed" else ""}
+                if ended == "complete" and (calls or each.run_id in parents_of_waiting):
+                    fields = {"status": "waiting", "waiting_for": calls}
+                    parents_of_waiting.add(each.parent_id)
+                view.record_run(self._session, each.key or "", **fields)
+
+        await self._kept(record)
+
+    def _waiting(self, repository: Repository) -> list[list[Run]]:
+        try:
+            found = repository.list_runs(self._session, status="waiting", limit=1000).items
+        except NotFoundError:
+            return []
+        ours = {run.key: run for run in found if run.key and run.key.startswith(self._prefix)}
+        return [
+            [root, *(run for other, run in reversed(ours.items()) if other.startswith(f"{key}/"))]
+            for key, root in ours.items()
+            if not root.parent_id
+        ]
+
+    def _begin(self, repository: Repository, key: str, name: str, resumed: Sequence[Run]) -> None:
+        keys = [run.key or "" for run in resumed] or [self._prefix + key]
+        try:
+            runs = [repository.record_run(self._session, each, name=name) for each in keys]
+        except NotFoundError:
+            if isinstance(self._session, int):
+                raise
+            repository.get_or_create_session(self._session)
+            runs = [repository.record_run(self._session, keys[0], name=name)]
+        self.root, self._open = runs[0], {run.run_id: run for run in runs}
+        self._session = self.root.session_id
+
+    async def _kept(self, write: Callable[[Repository], R]) -> R | None:
+        """Write to the end, even for a caller that is being cancelled."""
+
+        def attempt(repository: Repository) -> R | None:
+            try:
+                return write(repository)
+            except NotFoundError:  # The session has been deleted, and its runs with it.
+                return None
+            except ChatLedgerError as error:
+                problem = f"a run's report could not be stored ({type(error).__name__})"
+                warnings.warn(problem, ChatLedgerWarning, stacklevel=1)
+                return None
+
+        return await asyncio.shield(awaited(attempt, self._repository))
 
 
 # Messages

@@ -1,50 +1,102 @@
 """A session for the OpenAI Agents SDK. Its items are those of the Responses API.
 
 One message may hold several items. The SDK's wrappers are safe only on a session that has its
-private hooks. `EncryptedSession` calls its hook only on a `SQLiteSession` that has the same
-`pop_item`, hence the base class. Nothing else of that class is used, and no file is opened for it.
+private hooks, so a release that lacks one is refused on import.
 """
 # ruff: noqa: E402
 
+import asyncio
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar, cast
+from uuid import uuid4
+from weakref import finalize
+
+from pydantic_core import to_jsonable_python
 
 from chatledger import (
     AsyncRepository,
+    Breakdown,
     ChatMessage,
     ConflictError,
     InvalidInputError,
     Message,
     NotFoundError,
     Repository,
+    Run,
     Usage,
 )
 from chatledger.formats import openai_responses
-from chatledger.integrations.kit import answered_calls, append, awaited, require
+from chatledger.integrations.kit import (
+    RunReport,
+    answered_calls,
+    append,
+    awaited,
+    on_line,
+    remembered,
+    require,
+    require_names,
+    responses_usage,
+    summed,
+)
 
 require("agents", extra="openai-agents")
 
-from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, SQLiteSession
+import agents
+from agents import (
+    Agent,
+    ModelResponse,
+    RunContextWrapper,
+    RunHooks,
+    Runner,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    Tool,
+)
 from agents import TResponseInputItem as Item
 from agents.memory import (
+    OpenAIResponsesCompactionSession,
+    SessionABC,
     SessionSettings,
     await_session_mutation,
     coerce_session_settings,
     resolve_session_limit,
 )
-from agents.memory.session import _CompactionSnapshot
+from agents.memory import session as private
+
+require_names(private, "_CompactionSnapshot", "_compaction_tail", extra="openai-agents")
+require_names(
+    agents.SQLiteSession,
+    "_get_compaction_snapshot",
+    "_take_history_window",
+    "_validatable_pop",
+    extra="openai-agents",
+)
+require_names(RunState, "_context", extra="openai-agents")
+require_names(OpenAIResponsesCompactionSession, "_compaction_scope", extra="openai-agents")
 
 __all__ = ["ChatLedgerSession"]
 
 R = TypeVar("R")
 
+_NAME = "openai_agents"
 
-class ChatLedgerSession(SQLiteSession):
-    """The session whose key is `session_id`. It costs no I/O; the first write creates it."""
+
+class ChatLedgerSession(SessionABC):
+    """The session whose key is `session_id`. It costs no I/O; the first write creates it.
+
+    After `delete_session` the key reads as empty, and a write raises `ConflictError` until the
+    session is restored or purged. A write that has begun finishes even if its caller is cancelled.
+    """
+
+    # With a scope, each compaction is of a fresh snapshot, manual ones too. The SDK then asks for
+    # the id of the last row, but ours is always 0: `_replace_end` compares the rows themselves.
+    _compaction_scope = ("chatledger", 0)
 
     def __init__(
         self,
@@ -62,7 +114,7 @@ class ChatLedgerSession(SQLiteSession):
             None if session_settings is None else coerce_session_settings(session_settings)
         )
         self._repository = repository
-        self._spent: list[_Spent] = []
+        self._meter = _Meter(repository, session_id)
         # A message that this object has met. Once that is deleted or erased, what the SDK's
         # wrappers and OpenAI's server remember of the conversation must not be written back.
         self._witness: Message | None = None
@@ -72,9 +124,13 @@ class ChatLedgerSession(SQLiteSession):
         limit = resolve_session_limit(limit, self.session_settings)
         if window := self._take_history_window():
             window.limit = limit  # So that the runner drops a result whose call is cut off.
+        if last_row := private._compaction_tail.get():
+            last_row.row_id = 0
         with suppress(NotFoundError):
             if limit is None or limit < 0:
-                return _to_items(self._meet(await self._repository.list_messages(self.session_id)))
+                return await awaited(
+                    remembered, self._repository, self.session_id, _NAME, self._met_items
+                )
             if limit:
                 tail = await awaited(_read_tail, self._repository, self.session_id, limit)
                 self._meet(tail.rows)
@@ -86,11 +142,18 @@ class ChatLedgerSession(SQLiteSession):
     async def add_items(self, items: list[Item]) -> None:
         """Add items to the end, all or none."""
         messages = _to_messages(items)
-        if self._spent:
-            _bill(messages, self._spent)
-        self._meet(await self._write(append, messages))
+        with self._meter.billing(messages) as run:
+            self._meet(await self._write(append, messages, run and on_line(run)))
 
-    pop_item = SQLiteSession.pop_item  # Soft-deletes the latest item, by the hook below.
+    async def pop_item(self) -> Item | None:
+        """Soft-delete the latest item, and return it. Callers at once each get their own.
+
+        An encrypted item is popped only by an `EncryptedSession` that wraps this session directly.
+        Through another wrapper, the SDK would answer a wrong key by popping every item.
+        """
+        return await self._pop_item_with_validation(_refuse_encrypted)
+
+    _validatable_pop = pop_item
 
     async def clear_session(self) -> None:
         """Soft-delete every item."""
@@ -101,24 +164,49 @@ class ChatLedgerSession(SQLiteSession):
     def close(self) -> None:
         """Does nothing: the repository is yours to close."""
 
+    async def run(
+        self, agent: Agent[Any], input: str | list[Item] | RunState[Any], **options: Any
+    ) -> RunResult:
+        """`Runner.run` on this session, recorded as a run, with the usage of all its calls.
+
+        `options` are the runner's. Among them, `session` may be a wrapper around this session.
+        """
+        async with self._meter.recording(agent, input, {"session": self} | options) as recording:
+            recording.result = result = await Runner.run(agent, input, **recording.options)
+        return result
+
+    @asynccontextmanager
+    async def run_streamed(
+        self, agent: Agent[Any], input: str | list[Item] | RunState[Any], **options: Any
+    ) -> AsyncIterator[RunResultStreaming]:
+        """The same for `Runner.run_streamed`, as a block. Leaving it early stops the run."""
+        async with self._meter.recording(agent, input, {"session": self} | options) as recording:
+            recording.result = result = Runner.run_streamed(agent, input, **recording.options)
+            try:
+                yield result
+            finally:
+                if not result.is_complete:
+                    result.cancel()
+
     def usage_hooks(self, model: str = "") -> RunHooks[Any]:
-        """Hooks for `Runner.run` that store each reply's usage, model and agent with its items.
+        """Hooks that count usage, for `Runner.run` itself, or for `as_tool` to name its models.
 
         `model` is for runs whose agents do not name their own.
         """
-        return _UsageHooks(self._spent, model)
+        return _Hooks(self._meter, model, RunHooks())
 
     def _meet(self, rows: list[Message]) -> list[Message]:
         if rows and not self._witness:
             self._witness = rows[-1]
         return rows
 
+    def _met_items(self, rows: list[Message]) -> list[Item]:
+        return _to_items(self._meet(rows))
+
     def _write(self, function: Callable[..., R], *args: Any) -> Awaitable[R]:
         return await_session_mutation(awaited(function, self._repository, self.session_id, *args))
 
-    async def _pop_item_with_validation(
-        self, validate: Callable[[Item], None] | None = None
-    ) -> Item | None:
+    async def _pop_item_with_validation(self, validate: Callable[[Item], None]) -> Item | None:
         """What `pop_item` does. `EncryptedSession` passes a check that its key is the item's."""
         with suppress(NotFoundError):
             self._witness = None
@@ -127,8 +215,8 @@ class ChatLedgerSession(SQLiteSession):
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[Item], bool] | None = None
-    ) -> _CompactionSnapshot | None:
-        """For an automatic compaction: the latest items, and a way to replace their end."""
+    ) -> private._CompactionSnapshot | None:
+        """For a compaction: the latest items, and a way to replace their end."""
         try:
             tail = await awaited(_read_tail, self._repository, self.session_id, limit)
             is_intact = await awaited(_has, self._repository, self.session_id, self._witness)
@@ -137,6 +225,7 @@ class ChatLedgerSession(SQLiteSession):
         skipped = max(0, len(tail.items) - limit)
 
         async def replace_suffix(start: int, items: list[Item]) -> bool:
+            await self._meter.settle()  # The compaction is paid for, whether it is kept or not.
             if skipped + start >= len(tail.items):
                 return False
             if is_intact and prune_prefix:
@@ -147,12 +236,9 @@ class ChatLedgerSession(SQLiteSession):
 
         # Unless it is complete, the SDK sums up these items, and not what the server remembers.
         is_complete = is_intact and tail.is_all and not skipped
-        return _CompactionSnapshot(tail.items[skipped:], is_complete, replace_suffix)
-
-    async def _atomic_replace_items(self, items: list[Item]) -> bool:
-        """For `run_compaction`, which would otherwise clear the session and then add to it."""
-        await self._write(_replace_all, items, self._witness)
-        return True
+        return private._CompactionSnapshot(
+            tail.items[skipped:], is_complete, replace_suffix, tail_id=0
+        )
 
 
 # Items
@@ -172,11 +258,19 @@ class _Tail(NamedTuple):
         row, parted = self.rows[kept], self.items[len(_to_items(self.rows[:kept])) : start]
         # The old row keeps its usage, which still counts, so the rest goes back without.
         fields = row.model_dump(include={"name", "model", "metadata", "created_at"})
-        return self.rows[kept:], [Message.from_model(m, **fields) for m in _to_messages(parted)]
+        return self.rows[kept:], _repeated(parted, **fields)
 
 
 def _to_messages(items: Sequence[Item]) -> list[ChatMessage]:
     return openai_responses.decode({"input": items})
+
+
+def _repeated(items: Sequence[Item], **fields: Any) -> list[Message]:
+    """Messages whose replies are no new calls to a model."""
+    return [
+        Message.from_model(chat, inherited=chat.role == "assistant", **fields)
+        for chat in _to_messages(items)
+    ]
 
 
 def _to_items(rows: Sequence[Message]) -> list[Item]:
@@ -202,20 +296,27 @@ def _read_tail(repository: Repository, key: str, count: int) -> _Tail:
         size *= 4
 
 
-def _pop(repository: Repository, key: str, check: Callable[[Item], None] | None) -> Item | None:
+def _pop(repository: Repository, key: str, check: Callable[[Item], None]) -> Item | None:
     """Soft-delete the last item and return it, unless `check` raises."""
     with repository.transaction() as locked:
         locked.update_session(key)  # Takes the session's lock.
         tail = _read_tail(locked, key, 1)
         if not tail.items:
             return None
-        if check:
-            check(tail.items[-1])
+        check(tail.items[-1])
         gone, kept = tail.cut(len(tail.items) - 1)
         for row in gone:
             locked.delete_message(key, row.message_id)
         append(locked, key, kept)
         return tail.items[-1]
+
+
+def _refuse_encrypted(item: Item) -> None:
+    if "__enc__" in item:
+        raise InvalidInputError(
+            "this item is encrypted, and its key was not checked; pop it through an"
+            " EncryptedSession that wraps the ChatLedgerSession directly"
+        )
 
 
 def _has(repository: Repository, key: str, witness: Message | None) -> bool:
@@ -226,18 +327,6 @@ def _has(repository: Repository, key: str, witness: Message | None) -> bool:
         for row in repository.get_messages(key, [witness.message_id], load_media=False):
             return (row.session_id, row.created_at) == (witness.session_id, witness.created_at)
     return False
-
-
-def _replace_all(
-    repository: Repository, key: str, items: list[Item], witness: Message | None
-) -> None:
-    """Archive the whole history, and go on with `items`."""
-    with repository.transaction() as locked:
-        with suppress(NotFoundError):
-            _archive(locked, key, keep_instructions=False)
-        if not _has(locked, key, witness):
-            raise ConflictError("the history has been deleted, so its compaction is not stored")
-        append(locked, key, _to_messages(items))
 
 
 def _replace_end(
@@ -263,7 +352,7 @@ def _replace_end(
         append(locked, key, kept)
         if is_expired:
             _delete_leading(locked, key, is_expired)
-        append(locked, key, _to_messages(items))
+        append(locked, key, _repeated(items))
         return True
 
 
@@ -273,7 +362,7 @@ def _identity(row: Message) -> tuple[int, ChatMessage]:
 
 def _archive(repository: Repository, key: str, *, keep_instructions: bool) -> None:
     # OpenAI's summary is several items, which follow. An empty reply stands for no item.
-    summary = ChatMessage(role="assistant")
+    summary = Message(role="assistant", inherited=True)
     repository.compact_messages(key, summary, keep_instructions=keep_instructions)
 
 
@@ -301,45 +390,265 @@ def _with_their_calls(rows: list[Message]) -> list[Message]:
     return rows[start:]
 
 
-# Usage. The SDK's items have none, so hooks take it from the run.
+# Runs and usage. The SDK's items have no counts, so hooks take them from the run.
 
 
 class _Spent(NamedTuple):
     agent: str
     model: str
-    counts: Counter[str]
+    usage: Usage
+    run: Run | None
 
 
-class _UsageHooks(RunHooks[Any]):
-    def __init__(self, spent: list[_Spent], model: str) -> None:
-        self._spent, self._model = spent, model
+class _Call(NamedTuple):
+    """A tool that has begun. `agent` and `run` are set if it is an agent."""
 
-    async def on_llm_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
+    agent: Agent[Any] | None
+    run: Run | None
+
+
+@dataclass
+class _Recording:
+    options: dict[str, Any]
+    result: RunResult | RunResultStreaming | None = None
+
+
+class _Meter:
+    """Counts each call once: with its reply, or at once if it is a sub-agent's and has the hooks.
+
+    Whatever else the run's usage gains is counted when no tool is running, and so nothing is half
+    reported. That is a compaction, a retry, or an agent that runs as a tool without the hooks.
+    """
+
+    def __init__(self, repository: AsyncRepository, session: str) -> None:
+        self._repository, self._session = repository, session
+        self._spent: list[_Spent] = []
+        self._report: RunReport | None = None
+        self._speaker: Run | None = None
+        self._running: dict[str, _Call] = {}
+        self._finished: list[_Call] = []
+        self._usage = agents.Usage()
+        self._explained: dict[int, Counter[str]] = {}  # By the identity of a run's usage.
+
+    @asynccontextmanager
+    async def recording(
+        self, agent: Agent[Any], input: object, options: dict[str, Any]
+    ) -> AsyncIterator[_Recording]:
+        if self._report:
+            raise ConflictError("this object has a run; make a ChatLedgerSession for each")
+        report = self._report = RunReport(self._repository, self._session, _NAME)
+        try:
+            await report.take_over(uuid4().hex, agent.name, is_resumed=isinstance(input, RunState))
+        except BaseException:
+            self._report = None
+            raise
+        self._speaker = report.root
+        # An agent that waited as a tool goes on without a hook, before any has seen the usage.
+        self._running = {run.call_id: _Call(None, run) for run in report.open if run.call_id}
+        if isinstance(input, RunState) and (context := input._context):
+            self._usage = context.usage
+            self.watch(context)
+        config = options.get("run_config")
+        model = config.get("model") if isinstance(config, dict) else config and config.model
+        hooks = _Hooks(self, _model_name(model), options.get("hooks") or RunHooks())
+        recording = _Recording(options | {"hooks": hooks})
+        try:
+            yield recording
+        except BaseException as error:
+            await asyncio.shield(self._end(report, error, []))
+            raise
+        result = recording.result
+        asked = result.interruptions if result else []
+        is_cut = isinstance(result, RunResultStreaming) and result.final_output is None
+        ending = asyncio.CancelledError() if is_cut and not asked else ""
+        await asyncio.shield(self._end(report, ending, asked))
+
+    async def _end(
+        self, report: RunReport, error: BaseException | str, asked: list[agents.ToolApprovalItem]
     ) -> None:
-        usage = response.usage
-        counts = Counter(
-            prompt_tokens=usage.input_tokens,
-            completion_tokens=usage.output_tokens,
-            total_tokens=usage.total_tokens,
-            cached_tokens=usage.input_tokens_details.cached_tokens or 0,
-            cache_write_tokens=usage.input_tokens_details.cache_write_tokens or 0,
-            reasoning_tokens=usage.output_tokens_details.reasoning_tokens or 0,
-        )
-        model: object = self._model or getattr(agent.model, "model", None) or agent.model
-        self._spent.append(_Spent(agent.name, model if isinstance(model, str) else "", counts))
+        try:
+            waiting = [(report.named(item.agent.name), item.call_id or "") for item in asked]
+            self._give_up_tools()
+            await self.settle()
+            while self._spent:  # Their replies were never saved, as when a guardrail trips.
+                await self._spend(self._spent.pop())
+            await report.end(report.root, error, waiting)
+        finally:
+            self._report = self._speaker = None
+
+    def _give_up_tools(self) -> None:
+        """No hook tells of a tool that raised, or that waits for approval."""
+        self._finished += self._running.values()
+        self._running.clear()
+
+    def watch(self, context: RunContextWrapper[Any]) -> None:
+        """A resumed run's usage starts with what was counted before."""
+        usage = context.usage
+        if not self._running:
+            self._usage = usage
+        if id(usage) not in self._explained:
+            self._explained[id(usage)] = _counts(usage)
+            finalize(usage, self._explained.pop, id(usage), None)
+
+    async def speaks(self, context: RunContextWrapper[Any], agent: Agent[Any]) -> None:
+        self.watch(context)
+        if self._running:
+            return
+        await self.settle()
+        if (report := self._report) and (before := self._speaker) and before.name != agent.name:
+            if before != report.root:
+                await report.end(before)
+            run = report.named(agent.name)
+            self._speaker = run if run.name == agent.name else await report.child(run, agent.name)
+
+    async def replied(
+        self,
+        context: RunContextWrapper[Any],
+        agent: Agent[Any],
+        model: str,
+        response: ModelResponse,
+    ) -> None:
+        if id(context.usage) in self._explained:  # A host may pass on this hook alone.
+            self._explained[id(context.usage)] += _counts(response.usage)
+        spent = _Spent(agent.name, model, _usage_of(response, agent), self._speaker)
+        if not self._running:
+            self._spent.append(spent)
+            return
+        call = self._running.get(getattr(context, "tool_call_id", ""))
+        run = (call and call.run) or (self._report and self._report.named(agent.name))
+        await self._spend(spent._replace(run=run))
+
+    async def tool_begins(self, context: RunContextWrapper[Any], caller: str, tool: Tool) -> None:
+        agent, call_id = _agent_of(tool), getattr(context, "tool_call_id", "")
+        self._running[call_id] = _Call(agent, None)
+        if agent and self._report:
+            run = await self._report.child(self._report.named(caller), agent.name, call_id)
+            self._running[call_id] = _Call(agent, run)
+
+    async def tool_ends(self, context: RunContextWrapper[Any], tool: Tool) -> None:
+        if call := self._running.pop(getattr(context, "tool_call_id", ""), None):
+            self._finished.append(call._replace(agent=_agent_of(tool)))
+            if self._report and call.run and call.run.call_id:
+                await self._report.end(call.run)
+
+    async def settle(self) -> None:
+        if self._running or id(self._usage) not in self._explained:
+            return
+        rest = _counts(self._usage) - self._explained[id(self._usage)]
+        self._explained[id(self._usage)] += rest
+        called = [call for call in self._finished if call.agent]
+        self._finished = []
+        breakdown = Breakdown(several_requests=rest.pop("requests", 0) > 1)
+        spent = _Spent("", "", Usage(**rest, breakdown=breakdown), self._speaker)
+        if len(called) == 1 and (agent := called[0].agent):
+            is_alone = not agent.handoffs and not any(map(_agent_of, agent.tools))
+            model = _model_name(agent.model) if is_alone else ""
+            spent = _Spent(agent.name, model, spent.usage, called[0].run)
+        await self._spend(spent)
+
+    async def _spend(self, spent: _Spent) -> None:
+        usage = spent.usage
+        if self._report and spent.run:
+            await self._report.spend(spent.run, usage, spent.model)
+        elif usage.total_tokens:
+            fields: dict[str, Any] = {"model": spent.model, "name": spent.agent}
+            try:
+                await self._repository.record_usage(usage, session=self._session, **fields)
+            except NotFoundError:
+                await self._repository.record_usage(usage, **fields)
+
+    @contextmanager
+    def billing(self, messages: list[ChatMessage]) -> Iterator[Run | None]:
+        """Pair the latest replies with the latest calls, and give the run that they belong to."""
+        replies = [
+            message
+            for message, following in zip(messages, [*messages[1:], None], strict=False)
+            if message.role == "assistant" and not (following and following.role == "assistant")
+        ]
+        if any(message.role == "user" for message in messages):
+            self._give_up_tools()
+        run, before = self._speaker, list(self._spent)
+        while replies and self._spent:
+            reply = replies.pop()
+            reply.name, reply.model, reply.usage, run = self._spent.pop()
+            if self._spent and not replies:  # The first takes any that are left over.
+                reply.usage = summed([*(spent.usage for spent in self._spent), reply.usage])
+                self._spent.clear()
+        taken = before[len(self._spent) :]
+        try:
+            yield run
+        except (ConflictError, InvalidInputError, NotFoundError):  # Refused, so still to count.
+            self._spent += taken
+            raise
 
 
-def _bill(messages: list[ChatMessage], spent: list[_Spent]) -> None:
-    """Pair the latest replies with the latest model calls. The first takes any left over."""
-    replies = [
-        message
-        for message, following in zip(messages, [*messages[1:], None], strict=False)
-        if message.role == "assistant" and not (following and following.role == "assistant")
-    ]
-    while replies and spent:
-        reply = replies.pop()
-        reply.name, reply.model, counts = spent.pop()
-        while spent and not replies:
-            counts += spent.pop().counts
-        reply.usage = Usage.model_validate(counts)
+class _Hooks(RunHooks[Any]):
+    """They tell the meter, and then the host's own hooks."""
+
+    def __init__(self, meter: _Meter, model: str, own: RunHooks[Any]) -> None:
+        self._meter, self._model, self._own = meter, model, own
+
+    async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
+        await self._own.on_agent_start(context, agent)
+
+    async def on_handoff(self, context: Any, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
+        await self._own.on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)
+
+    async def on_llm_start(
+        self, context: Any, agent: Agent[Any], system_prompt: str | None, input_items: list[Item]
+    ) -> None:
+        await self._meter.speaks(context, agent)
+        await self._own.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
+        model = self._model or _model_name(agent.model)
+        await self._meter.replied(context, agent, model, response)
+        await self._own.on_llm_end(context, agent, response)
+
+    async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Tool) -> None:
+        await self._meter.speaks(context, agent)
+        await self._meter.tool_begins(context, agent.name, tool)
+        await self._own.on_tool_start(context, agent, tool)
+
+    async def on_tool_end(
+        self, context: Any, agent: Agent[Any], tool: Tool, result: object
+    ) -> None:
+        await self._meter.tool_ends(context, tool)
+        await self._own.on_tool_end(context, agent, tool, result)
+
+    async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
+        self._meter.watch(context)
+        await self._meter.settle()
+        await self._own.on_agent_end(context, agent, output)
+
+
+def _agent_of(tool: Tool) -> Agent[Any] | None:
+    # A private name. Without it, such an agent's spend is its caller's, and of no known model.
+    return getattr(tool, "_agent_instance", None)
+
+
+def _model_name(model: object) -> str:
+    name = getattr(model, "model", model)
+    return name if isinstance(name, str) else ""
+
+
+def _usage_of(response: ModelResponse, agent: Agent[Any]) -> Usage:
+    return responses_usage(
+        {
+            "usage": to_jsonable_python(response.usage, exclude={"request_usage_entries"}),
+            "output": to_jsonable_python(response.output, fallback=lambda _: None),
+            "service_tier": (agent.model_settings.extra_args or {}).get("service_tier"),
+        }
+    )
+
+
+def _counts(usage: agents.Usage) -> Counter[str]:
+    return Counter(
+        requests=usage.requests,
+        prompt_tokens=usage.input_tokens,
+        completion_tokens=usage.output_tokens,
+        total_tokens=usage.total_tokens,
+        cached_tokens=usage.input_tokens_details.cached_tokens or 0,
+        cache_write_tokens=usage.input_tokens_details.cache_write_tokens or 0,
+        reasoning_tokens=usage.output_tokens_details.reasoning_tokens or 0,
+    )

@@ -13,11 +13,11 @@ as a list of message ids.
 import base64
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import chain, count, islice
+from itertools import chain, count, groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
@@ -32,6 +32,7 @@ from chatledger import (
     Message,
     NotFoundError,
     Repository,
+    Run,
     Session,
 )
 from chatledger.integrations.kit import (
@@ -42,6 +43,7 @@ from chatledger.integrations.kit import (
     each_session,
     free_key,
     latest,
+    remembered,
     require,
 )
 
@@ -63,8 +65,18 @@ from chatledger.integrations.pydantic_ai_messages import (
     encode,
     encode_groups,
 )
+from chatledger.integrations.pydantic_ai_runs import ChatLedgerRuns, recorded
 
-__all__ = ["ChatLedgerStore", "decode", "encode", "load", "load_sync", "save", "save_sync"]
+__all__ = [
+    "ChatLedgerRuns",
+    "ChatLedgerStore",
+    "decode",
+    "encode",
+    "load",
+    "load_sync",
+    "save",
+    "save_sync",
+]
 
 R = TypeVar("R")
 
@@ -83,14 +95,19 @@ class ChatLedgerStore(ConversationStore):
     """Keeps each conversation in the session whose key is its `conversation_id`.
 
     `types` lists the pydantic models, dataclasses and enums to rebuild, as in tools' results.
-    Making the object costs no I/O.
+    With `inherited`, the replies that it writes are not spend, as when a history is copied in.
+    It reaches only the repository's owner, whatever `scope` a call names, and costs no I/O to make.
     """
 
     def __init__(
-        self, repository: Repository | AsyncRepository, *, types: Iterable[type] = ()
+        self,
+        repository: Repository | AsyncRepository,
+        *,
+        types: Iterable[type] = (),
+        inherited: bool = False,
     ) -> None:
         check_repository(repository)
-        self._repository, self._types = repository, tuple(types)
+        self._repository, self._types, self._inherited = repository, tuple(types), inherited
         self._recent: deque[_Stored] = deque(maxlen=1)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
@@ -112,7 +129,7 @@ class ChatLedgerStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         """Store the record and its new entries, all or none. A line that it leaves is a variant."""
-        await self._call(_Records.write, record, new_entries, expected_revision)
+        await self._call(_Records.write, record, new_entries, expected_revision, self._inherited)
 
     async def write_details(
         self,
@@ -159,11 +176,11 @@ class ChatLedgerStore(ConversationStore):
         if head_id is None or limit == 0:
             return []
         # One more than is asked for, which is the first one's parent.
-        line = await self._call(_Records.line_to, head_id, key, limit and limit + 1)
-        parents = [None, *(entry.id for entry in line)]
+        line = await self._call(_Records.history, head_id, key, limit and limit + 1)
+        parents = [None, *(entry_id for entry_id, _ in line)]
         return [
-            ConversationEntry(id=entry.id, parent_id=parent, message=entry.message)
-            for parent, entry in zip(parents, line, strict=False)
+            ConversationEntry(id=entry_id, parent_id=parent, message=message)
+            for parent, (entry_id, message) in zip(parents, line, strict=False)
         ][-(limit or 0) :]
 
     async def _call(self, method: Callable[..., R], *args: Any) -> R:
@@ -190,7 +207,12 @@ async def load(
 async def save(
     repository: Repository | AsyncRepository, session: int | str, messages: Iterable[ModelMessage]
 ) -> None:
-    """Add those of a run's messages that the session does not have yet, all or none."""
+    """Add those of a run's messages that the session does not have yet, all or none.
+
+    It passes over what `load` gave from that session, and knows other messages by their times, so
+    a retry adds nothing, even after an edit. Loaded messages of a session that is gone by now
+    raise `ConflictError`.
+    """
     await awaited(save_sync, repository, session, messages)
 
 
@@ -226,7 +248,9 @@ def save_sync(repository: Repository, session: int | str, messages: Iterable[Mod
         raise ConflictError("some of these messages were loaded from a session that is gone")
     while unsaved := _unsaved(rows, known):
         try:
-            append(repository, session, unsaved)
+            with _by_run(repository, session, rows, unsaved) as (writer, batches):
+                for run, batch in batches:
+                    append(writer, session, batch, run)
             return
         except ConflictError:  # A key's holder may be aside, or have come meanwhile.
             keys, holders = [row.key or "" for row in unsaved], []
@@ -235,6 +259,28 @@ def save_sync(repository: Repository, session: int | str, messages: Iterable[Mod
             if not holders:
                 raise
             known += holders
+
+
+@contextmanager
+def _by_run(
+    repository: Repository, session: int | str, rows: list[Message], new: list[Message]
+) -> Iterator[tuple[Repository, list[tuple[Run | None, list[Message]]]]]:
+    """The `new` among the rows, in a batch for each recorded run, and what to write them with."""
+    marks = dict(zip(map(id, rows), _marks(rows), strict=True)) if recorded else {}
+    runs, replies = [], []
+    for row in new:
+        mark = marks.get(id(row))
+        record = mark and recorded.get((repository.owner, mark.run_id))
+        runs.append(record.run if record and record.session == session else None)
+        if mark and record and row.role == "assistant":
+            row.inherited = row.inherited or mark.moment.time in record.counted
+            replies.append((record, mark.moment.time))
+    groups = groupby(zip(runs, new, strict=True), key=lambda pair: pair[0])
+    batches = [(run, [row for _, row in pairs]) for run, pairs in groups] or [(None, [])]
+    with repository.transaction() if len(batches) > 1 else nullcontext(repository) as writer:
+        yield writer, batches
+    for record, time in replies:
+        record.saved.add(time)
 
 
 def _refuse_async(repository: object) -> None:
@@ -374,6 +420,9 @@ class _Entry(NamedTuple):
     message: ModelMessage
 
 
+_Said = tuple[str, ModelMessage]  # An entry without its rows.
+
+
 class _Stored(NamedTuple):
     session: Session
     record: ConversationRecord
@@ -403,6 +452,14 @@ class _Records(NamedTuple):
         records = (record for _, record in self._each(scope) if scope in (None, record.scope))
         return sorted(islice(records, limit), key=lambda record: record.updated_at, reverse=True)
 
+    def history(self, entry_id: str, key: str | None, last: int | None) -> list[_Said]:
+        if key and last is None:
+            with suppress(NotFoundError):
+                line = _Tree(self.repository, key, self.types).whole()
+                if line and line[-1][0] == entry_id:
+                    return line
+        return [(entry.id, entry.message) for entry in self.line_to(entry_id, key, last)]
+
     def line_to(self, entry_id: str, key: str | None, last: int | None = None) -> list[_Entry]:
         """The line that ends with an entry of this conversation or, without a `key`, of any."""
         sessions = [key] if key else (stored.session.session_id for stored in self._each(None))
@@ -413,7 +470,11 @@ class _Records(NamedTuple):
         raise KeyError(entry_id)
 
     def write(
-        self, record: ConversationRecord, entries: Sequence[ConversationEntry], expected: str | None
+        self,
+        record: ConversationRecord,
+        entries: Sequence[ConversationEntry],
+        expected: str | None,
+        inherited: bool,
     ) -> None:
         key = record.conversation_id
         base = entries[0].parent_id if entries else record.head_id
@@ -423,7 +484,7 @@ class _Records(NamedTuple):
             with suppress(ConflictError, NotFoundError):
                 is_rewrite = entries and stored and stored.record.head_id != base
                 left = _Tree(self.repository, key, self.types).current() if is_rewrite else []
-                messages = _to_messages(entries, left)
+                messages = _to_messages(entries, left, inherited)
                 if stored and (stored.record.head_id, stored.record.scope) == (base, record.scope):
                     self._append(stored.session, record, messages)
                     return
@@ -498,10 +559,12 @@ class _Records(NamedTuple):
         self, session: Session, record: ConversationRecord, messages: list[Message]
     ) -> None:
         fields = _dump(record, exclude={"conversation_id", "title", "metadata"})
-        state = {_RECORD: {"version": session.version + 1, "record": fields}}
-        self.repository.append(
-            session.session_id, *messages, state=state, expected_version=session.version
-        )
+        with _by_run(self.repository, record.conversation_id, messages, messages) as (writer, runs):
+            for version, (run, batch) in enumerate(runs, session.version):
+                state = {_RECORD: {"version": version + 1, "record": fields}}
+                own = run if run and run.session_id == session.session_id else None
+                given = {"state": state, "expected_version": version}
+                append(writer, session, batch, own, **given)
 
     def _move(self, stored: _Stored, record: ConversationRecord, base: str | None) -> Session:
         session = self.repository.update_session(
@@ -578,14 +641,16 @@ def _dump(record: ConversationRecord, **fields: Any) -> dict[str, Any]:
 # The store's entries
 
 
-def _to_messages(entries: Sequence[ConversationEntry], left: Sequence[_Entry]) -> list[Message]:
+def _to_messages(
+    entries: Sequence[ConversationEntry], left: Sequence[_Entry], inherited: bool
+) -> list[Message]:
     """A rewritten history repeats messages of the line that it has `left`.
 
     Those replies are paid for. An edit or a redaction stands, though the caller's copy be older.
     """
     paid, rows = {_call(entry.message) for entry in left} - {None}, []
     for entry, chats in zip(entries, decode_groups(e.message for e in entries), strict=True):
-        is_paid = _call(entry.message) in paid
+        is_paid = inherited or _call(entry.message) in paid
         for number, chat in enumerate(chats):
             rows.append(
                 Message.from_model(chat, key=f"entry/{number}/{entry.id}", inherited=is_paid)
@@ -616,6 +681,12 @@ class _Tree(NamedTuple):
     def current(self, last: int | None = None) -> list[_Entry]:
         """The current line, or its `last` entries."""
         return latest(self.repository, self.session, last, self._entries)
+
+    def whole(self) -> list[_Said]:
+        def convert(rows: list[Message]) -> list[_Said]:
+            return [(entry.id, entry.message) for entry in self._entries(rows)]
+
+        return remembered(self.repository, self.session, (NAME, self.types), convert)
 
     def line_to(self, entry_id: str, last: int | None = None) -> list[_Entry]:
         """The line that ends with an entry, or at least its `last`; empty if none does."""

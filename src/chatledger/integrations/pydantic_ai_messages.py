@@ -11,9 +11,11 @@ from itertools import takewhile
 from typing import Any, TypeVar, cast
 
 from pydantic_ai import messages as ai
+from pydantic_ai.usage import RequestUsage, RunUsage
 
 from chatledger import (
     AudioPart,
+    Breakdown,
     ChatMessage,
     ContentPart,
     FilePart,
@@ -39,6 +41,7 @@ from chatledger.integrations.kit import (
     inline,
     is_redacted,
     placed,
+    pydantic_ai_breakdown,
     redacted_thinking,
     translated,
 )
@@ -111,11 +114,27 @@ def _dump(message: ai.ModelMessage) -> Json:
     return dumped
 
 
+def usage_of(spent: RequestUsage | RunUsage, breakdown: Breakdown | None) -> Usage:
+    counts = {name: max(0, getattr(spent, key)) for key, name in _COUNTS.items()}
+    # Pydantic AI's own price leaves an advisor out, and takes a local model for a hosted one.
+    is_right = spent.cost is not None and not (
+        breakdown and (breakdown.local or breakdown.other_models)
+    )
+    return Usage(**counts, cost=dollars(str(spent.cost)) if is_right else None, breakdown=breakdown)
+
+
+def usage_of_reply(reply: ai.ModelResponse) -> Usage:
+    """Also of a reply that holds a value which cannot be stored."""
+    [dumped] = ai.ModelMessagesTypeAdapter.dump_python(
+        [reply], mode="json", fallback=lambda _: None
+    )
+    return usage_of(reply.usage, pydantic_ai_breakdown(dumped))
+
+
 def _decode_response(source: ai.ModelResponse, dumped: Json, notes: Notes) -> ChatMessage:
     spent = dumped["usage"]
-    counts = {name: spent.pop(key, 0) for key, name in _COUNTS.items()}
-    usage = Usage(**counts, cost=dollars(spent.get("cost")))
-    rest = {key: value for key, value in spent.items() if value}
+    usage = usage_of(source.usage, pydantic_ai_breakdown(dumped))
+    rest = {key: value for key, value in spent.items() if value and key not in _COUNTS}
     if usage.cost is not None and usage.cost == source.usage.cost:
         rest["cost"] = None  # It is the row's. Without this, that is the store's own price.
     message = ChatMessage(role="assistant", model=source.model_name or "", usage=usage)
