@@ -3,7 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import takewhile
+from itertools import count, takewhile
 
 from chatledger import ConflictError, InvalidInputError, NotFoundError
 
@@ -26,15 +26,21 @@ class Entry:
     kept: int = 0  # A summary leaves the instructions up to this position active.
     purged: bool = False
     id: int = 0  # What the store calls it.
+    origin: int = field(default_factory=count().__next__)  # A fork's copy has the same.
+    run: int = 0  # The number of the run that wrote it, or whose sub-agent did.
+    call: str = ""  # The id of its one call, and how far that call's approval has come.
+    approval: str = ""
+    answers: str = ""  # The call whose result it is.
 
     @property
     def is_instruction(self):
         return self.role == "system" and not self.is_summary
 
 
-@dataclass
+@dataclass(eq=False)
 class Chat:
     updated_at: int
+    written_at: int = 0
     deleted_at: int = 0
     compactions: int = 0
     appended: int = 0
@@ -42,6 +48,9 @@ class Chat:
     line: list[Entry] = field(default_factory=list)  # Purged entries too: variants may follow them.
     # For each entry that is aside, the whole line as it was left, with what was archived then.
     left: dict[Entry, dict[Entry, int]] = field(default_factory=dict)
+    of_sub_agents: list[Entry] = field(default_factory=list)
+    runs: list = field(default_factory=list)
+    source: "Chat | None" = None  # What it was forked from.
 
     @property
     def entries(self):
@@ -50,6 +59,10 @@ class Chat:
     @property
     def everything(self):
         return [entry for entry in (*self.line, *self.left) if not entry.purged]
+
+    @property
+    def spoken(self):
+        return [entry for entry in self.entries if not (entry.deleted_at or entry.is_summary)]
 
     @property
     def active(self):
@@ -178,6 +191,9 @@ class Model:
         spared = chat.instructions if keep_instructions else []
         if any(e in spared or (e.is_summary and e in chat.active) for e in chat.entries[cut:]):
             raise InvalidInputError
+        kept_results = {e.answers for e in chat.entries[cut:] if e.answers and e in chat.active}
+        if any(e.call in kept_results and e in chat.active for e in chat.entries[:cut]):
+            raise InvalidInputError
         opening = takewhile(lambda e: e not in chat.active or e in spared, chat.entries)
         kept = (e.place[0] for e in opening if e.is_instruction and not e.archived_by)
         summary.kept = max(kept, default=0) if keep_instructions else 0
@@ -209,7 +225,11 @@ class Model:
         start = min((entry.place[0] for entry in following), default=float("inf"))
         lines = [chat.left[e] for e in chat.left if not e.is_summary and chat.parting(e) >= start]
         beyond = [entry for line in lines for entry in line if entry.place[0] >= start]
-        self._delete(chat, chat.entries[index + 1 :] + beyond)
+        doomed, end = chat.entries[index + 1 :] + beyond, chat.entries[index].place
+        runs = {entry.run for entry in doomed if not entry.deleted_at}
+        self._delete(
+            chat, doomed + [e for e in chat.of_sub_agents if e.run in runs and e.place > end]
+        )
         for entry in chat.entries:
             if undone and entry.is_summary and entry.deleted_at:
                 entry.archived_by = entry.archived_by or chat.compactions
@@ -217,7 +237,7 @@ class Model:
         chat.settle()
 
     def clear_messages(self, key):
-        self._delete(self._chat(key), self._chat(key).everything)
+        self._delete(chat := self._chat(key), chat.everything + chat.of_sub_agents)
 
     def _delete(self, chat, entries):
         chat.updated_at = self.clock.now
@@ -239,6 +259,7 @@ class Model:
     def move_session(self, key, new_key):
         self._chat(key, include_deleted=True)
         self.chats[new_key] = self.chats.pop(key)
+        self.chats[new_key].written_at = self.clock.now
 
     def purge_session(self, key):
         self._chat(key, include_deleted=True)
@@ -251,20 +272,27 @@ class Model:
         for key, chat in list(self.chats.items()):
             for entry in chat.everything:
                 entry.purged = expired(entry.deleted_at, deleted_for)
-            if expired(chat.deleted_at, deleted_for) or expired(chat.updated_at, idle_for):
+            chat.of_sub_agents = [
+                e for e in chat.of_sub_agents if not expired(e.deleted_at, deleted_for)
+            ]
+            idle_since = max(chat.updated_at, chat.written_at)
+            if expired(chat.deleted_at, deleted_for) or expired(idle_since, idle_for):
                 del self.chats[key]
 
     def search(self, word):
         return sorted(
-            (key, entry.text, entry in chat.left)
+            (key, entry.text, entry not in chat.line)
             for key, chat in self.chats.items()
-            for entry in chat.everything
+            for entry in chat.everything + chat.of_sub_agents
+            if entry.role != "tool"
             if not chat.deleted_at and not entry.deleted_at and word in entry.text.split()
         )
 
     def preview(self, key):
         shown = [entry for entry in self.chats[key].entries if not entry.deleted_at]
-        said = [entry.text for entry in shown if entry.role != "system" and not entry.is_summary]
+        said = [
+            e.text for e in self.chats[key].spoken if e.text and e.role in ("user", "assistant")
+        ]
         return said[-1] if said else "", len(shown)
 
     def usage(self):

@@ -3,15 +3,16 @@
 import os
 import random
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
 
 import pytest
 
-from chatledger import ChatLedgerError, Message
-from tests.contract.model import PRICE, Chat, Entry, Model
+from chatledger import ChatLedgerError, Message, ToolCall
+from tests.contract.model import PRICE, Chat, Entry
+from tests.contract.model_runs import SILENCE, ModelWithRuns
 
 SEEDS = range(int(os.environ.get("CHATLEDGER_TEST_SEEDS", "2")))
 WORDS = ["red", "green", "blue", "fox"]
@@ -30,7 +31,8 @@ def whole(request, connect, backend, upgraded_url):
 
 def message_of(entry):
     fields = {"prompt_tokens": entry.tokens, "cost": entry.cost, "key": entry.key}
-    return Message(role=entry.role, content=entry.text, **fields)
+    calls = [ToolCall(id=entry.call, name="look", arguments="{}")] if entry.call else []
+    return Message(role=entry.role, content=entry.text, tool_calls=calls, **fields)
 
 
 def transcript(repo, key):
@@ -49,7 +51,110 @@ def move_and_return(whole, owner, key, new_key):
     whole.move_session(key, from_owner=f"{owner}/guest", to_owner=owner, key=new_key)
 
 
-def choose_step(rng, whole, repo, model):
+class Workers:
+    """Blocks of runs that stay open from step to step, each in the store and in the model."""
+
+    def __init__(self, model):
+        self.model, self.blocks, self.latest = model, {}, None
+
+    def enter(self, open_block):
+        def block():
+            with open_block() as run:
+                work = yield run
+                while work:
+                    work(run)
+                    work = yield None
+
+        live = next(worker := block())
+        self.latest = worker, [call.id for call in live.approved]
+
+    def expect_entry(self, start, *arguments):
+        run, approved = start(*arguments)
+        self.blocks[run], handed_out = self.latest
+        assert handed_out == approved
+
+    def work(self, run, work):
+        """None ends the block, as an error in `work` does."""
+        self.latest = False
+        with suppress(StopIteration, KeyError):
+            self.blocks[run].send(work)
+            self.latest = True
+
+    def expect(self, run, work, *arguments):
+        goes_on = False
+        try:
+            goes_on = work(run, *arguments)
+        except ChatLedgerError:
+            self.model.leave(run, failed=True)
+            raise
+        finally:
+            assert bool(goes_on) == self.latest
+            if not goes_on:
+                del self.blocks[run]
+
+    def close(self):
+        for worker in self.blocks.values():
+            worker.close()
+
+
+def run_steps(rng, repo, model, workers, key, text, flag):
+    def child(live):
+        with live.start_run(name="helper") as helper:
+            helper.append(message_of(task))
+
+    def start(id=None, index=None):
+        real = partial(workers.enter, partial(repo.start_run, key, replacing=id))
+        return real, (workers.expect_entry, model.start_run, key, index)
+
+    def fall_silent():
+        model.clock.now += SILENCE + 1
+
+    chat, task = model.chats.get(key, Chat(0)), Entry(text)
+    open_run = next((run for run in chat.runs if run.status in ("running", "waiting")), None)
+    is_waiting = bool(open_run and open_run.status == "waiting")
+    known = [entry.call for entry in chat.everything if entry.call]
+    call = rng.choice((open_run and flag and open_run.undecided) or known or ["none"])
+    approved = rng.random() < 0.6
+    steps = [
+        (1 if open_run else 5, *start()),
+        (0.5, partial(repo.stop_run, key), (model.stop_run, key)),
+        (0.3 * bool(open_run), fall_silent, (list,)),
+        (
+            60 if is_waiting and open_run.undecided else 0.5,
+            partial(repo.decide_call, key, call, approved=approved),
+            (model.decide_call, key, call, approved),
+        ),
+        (
+            60 if is_waiting and not open_run.undecided else 0.5,
+            partial(workers.enter, partial(repo.resume_run, key)),
+            (workers.expect_entry, model.resume_run, key),
+        ),
+    ]
+    if chat.spoken and not (open_run and open_run.status == "running"):
+        chosen = rng.choice(chat.spoken)
+        steps.append((5, *start(chosen.id, chat.everything.index(chosen))))
+    for run in workers.blocks:
+        entry = Entry(text * flag, "assistant", call=uuid.UUID(int=rng.getrandbits(128)).hex)
+        unasked = [e.call for e in run.written if e.call and not e.approval]
+        asked = rng.choice(unasked or known or ["none"])
+        for weight, work, expected in [
+            (10, lambda live, e=entry: live.append(message_of(e)), (model.append_to_run, entry)),
+            (3, child, (model.run_child, task)),
+            (
+                30 if unasked else 0.5,
+                lambda live, id=asked: live.request_approval(id),
+                (model.request_approval, asked),
+            ),
+            (40 if run.undecided else 3, None, (model.leave, False)),
+            (1, lambda _: {}["fails"], (model.leave, True)),
+        ]:
+            steps.append(
+                (weight, partial(workers.work, run, work), (workers.expect, run, *expected))
+            )
+    return steps
+
+
+def choose_step(rng, whole, repo, model, workers):
     """One operation, as a call on the store and a call on the model."""
     key, other, text = rng.choice(KEYS), rng.choice(KEYS), " ".join(rng.sample(WORDS, 2))
     role, flag = rng.choice(["system", "user", "assistant"]), rng.random() < 0.6
@@ -107,6 +212,12 @@ def choose_step(rng, whole, repo, model):
                 (model.fork_session, key, index, other),
             ),
         ]
+        # Which summaries of other lines go with it is left to test_redaction.py.
+        reached = (each for each, _ in model.with_copies(chat, chosen))
+        if not (chosen.is_summary or any(c.branched and c.compactions for c in reached)):
+            redact = partial(repo.redact_message, key, id, text)
+            steps.append((3, redact, (model.redact_message, key, index, text)))
+    steps += run_steps(rng, repo, model, workers, key, text, flag)
     if aside := [entry for entry in chat.foreseen(chat.everything) if entry in chat.left]:
         chosen = rng.choice(aside)
         index, id = chat.everything.index(chosen), chosen.id
@@ -137,6 +248,7 @@ def assert_same_messages(repo, key, chat):
     states = [state(chat, message, message.compacted_at) for message in stored]
     assert states == [state(chat, entry, entry.archived_by) for entry in entries]
     for message, entry in zip(stored, entries, strict=True):
+        assert [call.approval for call in message.tool_calls] == [entry.approval] * bool(entry.call)
         entry.id = message.message_id
     aside = chat.foreseen(chat.everything[len(chat.entries) :])
     found = repo.get_messages(key, [entry.id for entry in aside], include_deleted=True)
@@ -171,9 +283,30 @@ def assert_variants(repo, key, chat, rng):
             assert listed[entry.id] == (ids if len(ids) > 1 else ())
 
 
+def assert_runs(repo, key, chat):
+    listed = sorted(repo.list_runs(key, limit=500).items, key=lambda run: run.run_id)
+    assert [(run.status, run.waiting_for) for run in listed if not run.parent_id] == [
+        (run.status, run.undecided * (run.status == "waiting")) for run in chat.runs
+    ]
+
+
+def assert_turns(repo, key, chat):
+    turns = []
+    for entry in (entry for entry in chat.spoken if entry.role != "system"):
+        turns += [[]] if entry.role == "user" or not turns else []
+        turns[-1].append(entry.id)
+    listed = repo.list_turns(key, last=2)
+    assert [[message.message_id for message in turn.messages] for turn in listed] == turns[-2:]
+
+
 def assert_agreement(repo, model, rng):
     word = rng.choice(WORDS)
     live = {key: chat for key, chat in model.chats.items() if not chat.deleted_at}
+    for key, chat in live.items():
+        model.catch_up(chat)
+        assert_runs(repo, key, chat)
+    if rng.random() < 0.3:
+        repo.update_index()
     listed = {session.key: session.updated_at for session in repo.list_sessions().items}
     assert listed == {key: chat.updated_at for key, chat in live.items()}
     previews = {p.session.key: (p.text, p.messages) for p in repo.list_previews().items}
@@ -184,6 +317,7 @@ def assert_agreement(repo, model, rng):
         assert [message.text for message in active] == [entry.text for entry in chat.active]
         assert_covered(repo.list_messages(key, include_compacted=True))
         assert_variants(repo, key, chat, rng)
+        assert_turns(repo, key, chat)
     hits = repo.search(word, limit=500, roles=["user", "assistant", "system"]).items
     assert sorted((h.session.key, h.message.text, h.aside) for h in hits) == model.search(word)
     assert [
@@ -192,11 +326,14 @@ def assert_agreement(repo, model, rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_store_agrees_with_the_model(whole, clock, connect, seed):
+def test_the_store_agrees_with_the_model(whole, clock, connect, limit, seed):
+    # Only the steps move a run: its worker neither gives signs of life nor looks for a stop.
+    limit(silence_ms=SILENCE, sign_of_life_seconds=1e6, run_poll_seconds=1e6, stop_seconds=0)
     repo = whole.for_owner(f"owner-{uuid.uuid4().hex[:12]}")
-    rng, model = random.Random(seed * 2 + connect.is_async), Model(clock)
-    for _ in range(120):
-        clock.now += rng.randrange(2)
-        real, expected = choose_step(rng, whole, repo, model)
-        assert error_of(real) == error_of(expected), expected
-        assert_agreement(repo, model, rng)
+    rng, model = random.Random(seed * 2 + connect.is_async), ModelWithRuns(clock)
+    with closing(Workers(model)) as workers:
+        for _ in range(150):
+            clock.now += rng.randrange(2)
+            real, expected = choose_step(rng, whole, repo, model, workers)
+            assert error_of(real) == error_of(expected), expected
+            assert_agreement(repo, model, rng)
