@@ -14,7 +14,7 @@ from chatledger.errors import InvalidInputError
 from chatledger.models import Embedder
 from chatledger.models.messages import checked
 from chatledger.store.appending import AppendMethods
-from chatledger.store.citus import CitusMethods
+from chatledger.store.citus import CitusMethods, follow_sessions
 from chatledger.store.compaction import CompactionMethods
 from chatledger.store.context import ContextMethods
 from chatledger.store.copies import CopyMethods
@@ -92,6 +92,7 @@ class Methods(
         """
         if not self._store.alter(migrating.is_current):
             self._store.alter(migrating.upgrade)
+        self._store.alter(follow_sessions)  # Also after an upgrade that was killed, or Alembic's.
 
     def _open(
         self,

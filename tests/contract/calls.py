@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from chatledger import InvalidInputError, Message, NotFoundError, Repository
+from chatledger import InvalidInputError, Message, NotFoundError, Repository, Usage
 from tests import sealed
 from tests.contract.helpers import assistant, calling, chat, result, system, user
 
@@ -91,6 +91,9 @@ def naming_calls(repo, session, message_id, plan):
         "rewind": lambda: repo.rewind(session, message_id),
         "search": lambda: repo.search("secret", session=session),
         "usage": lambda: repo.usage(session),
+        "record_usage": lambda: repo.record_usage(
+            Usage(prompt_tokens=1), model="m", session=session
+        ),
         "export_history": lambda: repo.export_history(session),
         "export_file": lambda: _export(repo, sessions=[session]),
         "import_history": lambda: repo.import_history(io.BytesIO(HISTORY), into=session),

@@ -19,7 +19,6 @@ class Entry:
     cost: Decimal | None = None
     status: str = "complete"
     is_summary: bool = False
-    inherited: bool = False
     deleted_at: int = 0
     archived_by: int = 0  # The number of the compaction; 0 while not archived.
     place: tuple[int, int] = (0, 0)  # The position and, for a summary, its compaction.
@@ -138,7 +137,7 @@ class Model:
     """Methods are named as the repository's. A message is named by its index in `everything`."""
 
     def __init__(self, clock):
-        self.clock, self.chats = clock, {}
+        self.clock, self.chats, self.spent = clock, {}, []
 
     def _chat(self, key, include_deleted=False):
         if key not in self.chats or (self.chats[key].deleted_at and not include_deleted):
@@ -163,6 +162,8 @@ class Model:
             entry.place = chat.appended, 0
             if entry.cost is None and entry.tokens and entry.role == "assistant":
                 entry.cost = PRICE
+            is_call = entry.role == "assistant" or entry.tokens or entry.cost is not None
+            self.spent += [entry] if is_call and entry.status == "complete" else []
             chat.line.append(entry)
             chat.updated_at = self.clock.now
         elif (twin.text, twin.role, twin.tokens) != (entry.text, entry.role, entry.tokens):
@@ -200,6 +201,7 @@ class Model:
         chat.archive(cut, chat.spared(summary.kept))
         summary.place = chat.entries[cut - 1].place[0] if cut else 0, chat.compactions
         summary.cost = PRICE if summary.role == "assistant" else None
+        self.spent.append(summary)
         chat.line = sorted([*chat.line, summary], key=lambda entry: entry.place)
         chat.updated_at = self.clock.now
 
@@ -251,8 +253,6 @@ class Model:
         fork = self.chats[new_key]
         fork.compactions, fork.appended = source.compactions, source.appended
         fork.line = [deepcopy(e) for e in source.entries[: index + 1] if not e.deleted_at]
-        for entry in fork.entries:
-            entry.inherited = True
         fork.undo(undone)
         fork.settle()
 
@@ -295,10 +295,12 @@ class Model:
         ]
         return said[-1] if said else "", len(shown)
 
+    def erase_owner(self):
+        self.chats.clear()
+        self.spent.clear()
+
     def usage(self):
-        """The tokens, the cost and how many messages have none. Empty if nothing was spent."""
-        entries = (e for chat in self.chats.values() for e in chat.everything if not e.inherited)
-        paid = [entry for entry in entries if entry.tokens or entry.cost is not None]
-        costs = [entry.cost for entry in paid if entry.cost is not None]
-        tokens = sum(entry.tokens for entry in paid)
-        return [(tokens, sum(costs) if costs else None, len(paid) - len(costs))] if paid else []
+        """The tokens, the cost and how many calls have none. Empty if nothing was spent."""
+        costs = [entry.cost for entry in self.spent if entry.cost is not None]
+        tokens, unpriced = sum(entry.tokens for entry in self.spent), len(self.spent) - len(costs)
+        return [(tokens, sum(costs) if costs else None, unpriced)] if self.spent else []

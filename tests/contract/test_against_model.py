@@ -40,7 +40,8 @@ def transcript(repo, key):
 
 
 def stream(repo, key, entry):
-    with suppress(KeyError), repo.stream_message(key) as reply:
+    model = "cut" if entry.status == "interrupted" else ""  # Its tokens are an estimate.
+    with suppress(KeyError), repo.stream_message(key, model=model) as reply:
         reply.add_text(entry.text)
         if entry.status == "interrupted":
             raise KeyError
@@ -182,7 +183,7 @@ def choose_step(rng, whole, repo, model, workers):
         ),
         (0.3, partial(repo.clear_messages, key), (model.clear_messages, key)),
         (0.5, partial(repo.purge_session, key), (model.purge_session, key)),
-        (0.1, repo.erase_owner, (model.chats.clear,)),
+        (0.1, repo.erase_owner, (model.erase_owner,)),
         (
             1,
             partial(repo.purge, deleted_for=ages[0], idle_for=ages[1], batch_size=3),
@@ -320,9 +321,8 @@ def assert_agreement(repo, model, rng):
         assert_turns(repo, key, chat)
     hits = repo.search(word, limit=500, roles=["user", "assistant", "system"]).items
     assert sorted((h.session.key, h.message.text, h.aside) for h in hits) == model.search(word)
-    assert [
-        (total.total_tokens, total.cost, total.unpriced) for total in repo.usage()
-    ] == model.usage()
+    totals = [total for total in repo.usage(by="model") if total.model != "cut"]
+    assert [(t.total_tokens, t.cost, t.unpriced) for t in totals] == model.usage()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -38,6 +38,7 @@ from chatledger.store.conditions import (
     of_session,
 )
 from chatledger.store.context import to_entries
+from chatledger.store.ledger import charge
 from chatledger.store.methods import BaseRepository, SessionRef, SummaryDraft, reads, writes
 from chatledger.store.rows import (
     Placed,
@@ -205,6 +206,7 @@ def compact(
         deleted_at=0,
     )
     insert(scope, row, [summary], [taken[0].tiebreak + 1 if taken else 1])
+    charge(scope, [summary], "summary")
     _record_kept(scope, row, summary.message_id, through)
     record_write(scope, row, edited=True, compacted_at=stamp, last_message_id=last_id)
     return summary
