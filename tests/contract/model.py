@@ -281,7 +281,7 @@ class Model:
 
     def search(self, word):
         return sorted(
-            (key, entry.text, entry not in chat.line)
+            (key, entry.text, entry in chat.left)
             for key, chat in self.chats.items()
             for entry in chat.everything + chat.of_sub_agents
             if entry.role != "tool"
