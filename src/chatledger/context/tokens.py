@@ -43,7 +43,13 @@ _CLASSES = bytes.maketrans((string.digits + string.ascii_lowercase).encode(), b"
 
 
 def estimate_tokens(message: ChatMessage) -> int:
-    """Guess high at what a message costs in a request. Media count as media, not as base64."""
+    """Guess high at what a message costs in a request. Media count as media, not as base64.
+
+    An image is 1,600 tokens, and a PDF that for each page, with its text. Other media, and a file
+    whose size is not known, are at least 3,000. Against Mistral's Tekken tokenizer, the guess was
+    1.75 times the count for English, 1.84 for Python, 1.11 for JSON of numbers, and 0.89 for hex
+    digits with spaces.
+    """
     tokens = _PER_MESSAGE
     texts = [message.name, message.tool_call_id]
     has_text = has_reasoning = False

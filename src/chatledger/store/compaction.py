@@ -103,6 +103,11 @@ class CompactionMethods(BaseRepository):
         With neither limit, the latest turn is kept. With `max_tokens`, the plan has only as many of
         the oldest as the summariser can read: apply it and plan again. Nothing is written or
         locked.
+
+        A limit of 0 keeps only the instructions. If the last turn exceeds `keep_tokens`, only its
+        latest rounds stay, so have the summary restate its prompt. A reply that is streaming, or
+        whose tools are still running, always stays. A plan within `max_tokens` is also under 20 MB,
+        and has only the start and end of a message that is too large by itself.
         """
         scope = self._scope
         if keep_turns is None and keep_tokens is None:

@@ -112,7 +112,8 @@ class SidebarMethods(BaseRepository):
     ) -> Page[Preview]:
         """`list_sessions`, with the start of each session's latest text and its number of messages.
 
-        That takes one more statement, which returns no media and no long bodies.
+        That takes one more statement, which returns no media and no long bodies. MariaDB
+        cannot look into `parts` that nest more than 32 levels deep, and gives an earlier text.
         """
         filters = _Filters(metadata, without, title, since, until, deleted, owner_prefix)
         page = _listed(self._store, filters, limit, cursor)

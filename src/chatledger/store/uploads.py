@@ -31,7 +31,8 @@ class UploadMethods(BaseRepository):
         """Keep an upload, and return the part by which this owner's messages can name it.
 
         It goes where `media=` says, or else into the database. If no message has taken it after a
-        day, `purge` deletes it. Only a `FilePart` has the `filename`.
+        day, `purge` deletes it. Until then it is in no backup, and keeps its id through
+        `reencrypt`. Only a `FilePart` has the `filename`.
         """
         scope = self._scope
         scope.settings.check_bytes(len(data), "this upload")

@@ -59,6 +59,9 @@ class ExportMethods(BaseRepository):
         owners than "", call this on an owner's view or give `all_owners`. Without
         `include_compacted`, summaries take the place of the messages that they stand for.
 
+        Markdown and History Files hold each sub-agent behind the call that began it. JSONL, being
+        what the model was sent, has only that call and its result.
+
         A backup ("chatledger") always holds compacted and deleted rows, variants and state. If the
         repository has keys, a backup is encrypted unless `encrypt` is false; no other format is.
         `skip_truncated` leaves out of JSONL the replies that ran into a token limit. `progress`
