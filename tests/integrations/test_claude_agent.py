@@ -73,7 +73,8 @@ def test_entries_come_back_and_usage_counts_once_however_they_are_batched(store,
             run(store.append(key, entries[start : start + size]))
         run(store.append(key, [entry for entry in entries if "uuid" in entry]))  # A retry.
         assert run(store.load(key)) == entries
-    total = chats.usage()[0] if isinstance(chats.usage(), list) else chats.usage()
+    [total] = chats.usage()
+    assert total.messages == 4 + (size < 100)  # What a later batch adds to a reply is a call.
     assert (total.prompt_tokens, total.cached_tokens, total.completion_tokens) == (400, 360, 72)
     assert runs_of(chats) == RUNS
     [summary] = run(store.list_session_summaries(PROJECT))

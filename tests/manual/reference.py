@@ -24,7 +24,8 @@ INTEGRATIONS = {
     "langchain": "langchain.md",
     "langgraph": "langgraph.md",
     "openai_agents": "openai-agents.md",
-    "prices": "usage.md",
+    "prices": "prices.md",
+    "recall_tool": "recall.md",
     "pydantic_ai": "pydantic-ai.md",
 }
 

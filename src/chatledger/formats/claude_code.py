@@ -18,7 +18,7 @@ from chatledger.formats import anthropic
 from chatledger.formats.shared.wire import Json, child, filled, objects, plain, string
 from chatledger.models import Message, Usage
 from chatledger.models.facts import dig, tells
-from chatledger.models.messages import TOKEN_COUNTS, AnyMessage, arguments_object
+from chatledger.models.messages import TOKEN_COUNTS, AnyMessage, Breakdown, arguments_object
 
 __all__ = [
     "HEAD",
@@ -44,6 +44,7 @@ _PLACE = frozenset(
     sourceToolAssistantUUID""".split()  # noqa: SIM905
 )
 _DELEGATING_TOOLS = "Agent", "Task"
+_TERMS = {"service_tier", "speed", "region"}
 _REMEMBERED = 16  # Replies that may go on, and prompts that wait in the queue.
 _SHORTEST_QUOTE = 16
 _LAST_PROMPT_LENGTH = 200
@@ -157,6 +158,9 @@ class Plan:
         before = spent.pop(name, {})
         spent[name] = {kind: max(totals[kind], before.get(kind, 0)) for kind in TOKEN_COUNTS}
         vars(row).update({kind: spent[name][kind] - before.get(kind, 0) for kind in TOKEN_COUNTS})
+        row.breakdown = breakdown = totals["breakdown"]
+        if breakdown and before:  # Its counts went with the prompt's. Its terms still hold.
+            row.breakdown = Breakdown(**breakdown.model_dump(include=_TERMS))
         row.finish_reason, row.inherited = reply.finish_reason, not row.total_tokens
         self._own["spent"] = list(spent.items())[-_REMEMBERED:]
 
