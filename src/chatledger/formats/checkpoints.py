@@ -7,6 +7,8 @@ The names all start with `langgraph/`:
     v/<hash>                              one version of a channel's value
     m/<message id>                        the shell of an unusual message
     r/<hash>                              a chunk of a long list of message ids
+    e/<message id>                        the LangChain id of a row that revises an earlier one
+    imported                              set where the `inherited` rows are originals, not copies
     line                                  the next id, the ids on the line, a version and its trail
     redacted                              the id of each redacted row, with its LangChain id
 
@@ -20,6 +22,7 @@ start alike share their chunks.
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -33,9 +36,11 @@ from chatledger.models.messages import AnyMessage, json_object
 __all__ = [
     "CHECKPOINTS",
     "CHUNKS",
+    "IMPORTED",
     "LINE",
     "PREFIX",
     "REDACTED",
+    "REVISIONS",
     "SHELLS",
     "VALUES",
     "Folded",
@@ -48,8 +53,8 @@ __all__ = [
 ]
 
 PREFIX = "langgraph/"
-CHECKPOINTS, VALUES, SHELLS, CHUNKS = (f"{PREFIX}{letter}/" for letter in "cvmr")
-LINE, REDACTED = f"{PREFIX}line", f"{PREFIX}redacted"
+CHECKPOINTS, VALUES, SHELLS, CHUNKS, REVISIONS = (f"{PREFIX}{letter}/" for letter in "cvmre")
+LINE, REDACTED, IMPORTED = (PREFIX + name for name in ("line", "redacted", "imported"))
 
 Folded = list[Any]  # Runs, and the names of chunks.
 _GROUP = 8
@@ -145,6 +150,7 @@ class Redaction:
     A value may hold a message whole, where no marker took its place; a part of it, in the marker's
     spelling; or one of its calls, as a `Send` to a tool does. `said` has the rows' ids, each with
     its message as it was. A call is known by its id and arguments, or by an id in `unique_calls`.
+    An interrupt's question may quote a message's text or a call's arguments anywhere.
     """
 
     def __init__(
@@ -155,6 +161,9 @@ class Redaction:
         self._texts = [message.text for _, message in said if message.text]
         self._calls = [(c.id, json_object(c.arguments)) for _, m in said for c in m.tool_calls]
         self._unique_calls = list(unique_calls)
+        self._actions = [(c.name, json_object(c.arguments)) for _, m in said for c in m.tool_calls]
+        quotes = {*self._texts, *(text for _, given in self._actions for text in _strings(given))}
+        self._quotes = sorted(filter(str.strip, quotes), key=len, reverse=True)
 
     def of(self, packed: Packed, ids: Sequence[int]) -> Packed:
         """`packed` without them. `ids` are its own, unfolded."""
@@ -175,7 +184,40 @@ class Redaction:
                     return {key: walk(item) for key, item in value.items()}
             return value
 
-        return packed._replace(data=_rewritten(packed.kind, packed.data, walk))
+        def change(value: Any) -> Any:
+            return walk(self._questions(value, packed.token, is_asked=False))
+
+        return packed._replace(data=_rewritten(packed.kind, packed.data, change))
+
+    def _questions(self, value: Any, token: str, *, is_asked: bool) -> Any:
+        """`value` without the quotes in its interrupts, or throughout if it `is_asked` by one."""
+
+        def inner(item: Any, is_asked: bool = is_asked) -> Any:
+            return self._questions(item, token, is_asked=is_asked)
+
+        match value:
+            case str() if is_asked:
+                return self._without_quotes(value)
+            case ["langgraph.types", "Interrupt", {"value": asked} as fields]:
+                return [*value[:2], fields | {"value": inner(asked, True)}]
+            case list():
+                return [inner(item) for item in value]
+            case {"name": name, "args": given} if is_asked and (name, given) in self._actions:
+                return _structure(value) | {"description": self._text}
+            case dict() if token in value:  # An interrupt that holds messages is in a marker.
+                kind, *details = value[token]
+                return {token: [kind, details[0], inner(details[1])]} if kind == "object" else value
+            case {"__interrupt__": raised}:
+                return {"__interrupt__": inner(raised, True)}
+            case dict() if not self._is_message(value):
+                return {key: inner(item) for key, item in value.items()}
+        return value
+
+    def _without_quotes(self, text: str) -> str:
+        quoted = "|".join(re.escape(quote) for quote in self._quotes if quote in text)
+        # Whole words only, in scripts that have spaces.
+        pattern = f"(?<![A-Za-z0-9])(?:{quoted})(?![A-Za-z0-9])"
+        return re.sub(pattern, lambda _: self._text, text) if quoted else text
 
     def _is_message(self, value: dict[Any, Any]) -> bool:
         match value:
@@ -197,6 +239,14 @@ class Redaction:
                 arguments = json_object(given) if isinstance(given, str) else given
                 return call_id in self._unique_calls or (call_id, arguments) in self._calls
         return False
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
 def _structure(value: dict[Any, Any]) -> dict[Any, Any]:

@@ -13,6 +13,7 @@ from chatledger.formats import repeats
 from chatledger.formats.checkpoints import (
     CHECKPOINTS,
     CHUNKS,
+    IMPORTED,
     REDACTED,
     SHELLS,
     VALUES,
@@ -69,7 +70,7 @@ class RedactionMethods(BaseRepository):
                 each = locked_message(scope, row.session_id, each_id, load_media=False)
                 versions = _redact(scope, row, each, text)
                 first = min(versions, key=lambda version: version.message_id)
-                is_original = not first.inherited and is_thread(scope, row.session_id)
+                is_original = is_thread(scope, row.session_id) and _is_original(scope, first)
                 for version in versions:
                     for other, copy in _copies(scope, version, in_threads=is_original):
                         _redact(scope, other, copy, text)
@@ -98,6 +99,13 @@ def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[
     stamp = settle(scope, row) if row.compacted_at else 0
     record_write(scope, row, edited=True, quiet=True, compacted_at=stamp, written_at=now_ms())
     return versions
+
+
+def _is_original(scope: Scope, message: Message) -> bool:
+    """Whether a thread's message is no copy. An imported reply is `inherited` too."""
+    if not message.inherited:
+        return True
+    return bool(read_state(scope, message.session_id, [IMPORTED], always=True, locked=True))
 
 
 def _repeats_of(scope: Scope, message: Message) -> list[int]:

@@ -90,6 +90,15 @@ def encode(messages: Iterable[AnyMessage], *, types: Iterable[type] = ()) -> lis
     return encoded
 
 
+def outcome_of(reply: lc.BaseMessage) -> ChatMessage:
+    """A reply's model and usage, whether or not what it says could be stored."""
+    metadata = reply.response_metadata
+    model = metadata.get("model") or metadata.get("model_name")
+    outcome = ChatMessage(role="assistant", model=model if isinstance(model, str) else "")
+    _read_outcome(outcome, dict(getattr(reply, "usage_metadata", None) or {}), metadata)
+    return outcome
+
+
 def _role(fields: Json) -> Any:
     if fields["type"] not in _CLASSES:
         raise FormatError(f"a message of type {fields['type']!r} is not part of a conversation")

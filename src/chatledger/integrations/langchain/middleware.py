@@ -1,14 +1,14 @@
 """A middleware that makes the store an agent's memory. A message's id is its key."""
 
+import asyncio
 import hashlib
 import inspect
 import re
-import weakref
-from abc import ABC, abstractmethod
+import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Annotated, Any, NotRequired
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, NotRequired
 
 from langchain.agents.middleware.types import (
     AgentMiddleware,
@@ -18,8 +18,7 @@ from langchain.agents.middleware.types import (
     ModelResponse,
     PrivateStateAttr,
 )
-from langchain_core.messages import AIMessage, AnyMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.messages import AIMessage, AnyMessage, BaseMessage
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.runtime import Runtime
@@ -27,6 +26,7 @@ from langgraph.types import Command
 
 from chatledger import (
     AsyncRepository,
+    ChatLedgerError,
     ConflictError,
     InvalidInputError,
     Message,
@@ -34,47 +34,38 @@ from chatledger import (
     Repository,
 )
 from chatledger.integrations.kit import append, awaited, check_repository
+from chatledger.integrations.langchain.callback import (
+    Account,
+    Call,
+    ConversationKeeper,
+    Status,
+    ending,
+    graph_step,
+    unanswered,
+)
 from chatledger.integrations.langchain.messages import decode, encode
+from chatledger.integrations.langchain.owners import owner_channel, refuse, share
 
 Update = dict[str, Any] | None
 _LONGEST_KEY = 255
 _ILLEGAL = re.compile("[\0\ud800-\udfff]")
 
 
-# The repositories in which a middleware gives each run an owner.
-_SHARED = weakref.WeakSet[Repository | AsyncRepository]()
-_KEEP_APART = (
-    "ChatLedgerMiddleware keeps users apart, but this saver would give them all the same threads:"
-    ' use `agent.copy({"checkpointer": agent.checkpointer.for_owner(user)})` for each request'
-)
-
-
-class ConversationKeeper(ABC):
-    """A checkpointer that saves the messages itself. The middleware has it do so, not in the
-    background as usual but before the model's context is read."""
-
-    repository: Repository | AsyncRepository
-
-    @abstractmethod
-    def put_conversation(
-        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
-    ) -> int:
-        """Make a checkpoint's messages the session's current line, and return the session's id."""
-
-    @abstractmethod
-    async def aput_conversation(
-        self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
-    ) -> int: ...
-
-    def refuse_if_shared(self) -> None:
-        """A graph reads and writes its checkpoint before any middleware could object."""
-        if self.repository in _SHARED:
-            raise InvalidInputError(_KEEP_APART)
-
-
 class _State(AgentState[Any]):
     # The id of the last message that was saved, its position, and its session's id.
     chatledger_saved: NotRequired[Annotated[tuple[str, int, int], PrivateStateAttr]]
+    # The session's id, and the key and the id, of the run that has not ended.
+    chatledger_run: NotRequired[Annotated[tuple[int, str, int] | None, PrivateStateAttr]]
+
+
+def _guarded_state(owner: str | None) -> type[_State]:
+    """The same, with a channel that tells a saver whose threads this graph must have."""
+    channel = owner_channel(owner)
+
+    class Guarded(_State):
+        chatledger_owner: NotRequired[Annotated[None, PrivateStateAttr, channel]]
+
+    return Guarded
 
 
 class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
@@ -84,8 +75,6 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
     It and `owner` may be functions of the run's `Runtime`. `types` goes to `encode`, and the
     other keywords, such as `max_tokens`, to `get_context`. List this middleware first.
     """
-
-    state_schema = _State
 
     def __init__(
         self,
@@ -101,7 +90,8 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
         if not (owner is None or callable(owner)):
             raise InvalidInputError("`owner` is a function; for one owner, use `for_owner`")
         if owner:
-            _SHARED.add(repository)
+            share(repository)
+        self.state_schema = _guarded_state(None if owner else repository.owner)
         self._repository, self._session, self._owner = repository, session, owner
         self._types, self._context_options = tuple(types), context_options
 
@@ -110,8 +100,13 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         target = self._sync_target(request.runtime)
         update = _save(*target, request.messages, request.state, request.runtime)
-        history = self._load(*target)
-        return _with_update(handler(request.override(messages=history)), request, update)
+        run = _run_in(request.state, update)
+        try:
+            response = handler(request.override(messages=self._load(*target)))
+        except BaseException as error:
+            _report_error(target[0], run, error)
+            raise
+        return _with_update(response, request, update)
 
     async def awrap_model_call(
         self,
@@ -120,22 +115,31 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         target = self._target(request.runtime)
         update = await _asave(*target, request.messages, request.state, request.runtime)
-        history = await awaited(self._load, *target)
-        return _with_update(await handler(request.override(messages=history)), request, update)
+        run = _run_in(request.state, update)
+        try:
+            response = await handler(request.override(messages=await awaited(self._load, *target)))
+        except BaseException as error:
+            await awaited(_report_error, target[0], run, error)
+            raise
+        return _with_update(response, request, update)
 
     # A reply is saved as late as is safe, because later middleware may yet redact or revise it:
     # before its tools run, or else before the next call to the model or at the end of the run.
     def after_model(self, state: _State, runtime: Runtime[Any]) -> Update:
-        return self.after_agent(state, runtime) if _calls_tools(state) else None
+        if not _calls_tools(state):
+            return None
+        return _save(*self._sync_target(runtime), state["messages"], state, runtime, "running")
 
     async def aafter_model(self, state: _State, runtime: Runtime[Any]) -> Update:
-        return await self.aafter_agent(state, runtime) if _calls_tools(state) else None
+        if not _calls_tools(state):
+            return None
+        return await _asave(*self._target(runtime), state["messages"], state, runtime, "running")
 
     def after_agent(self, state: _State, runtime: Runtime[Any]) -> Update:
-        return _save(*self._sync_target(runtime), state["messages"], state, runtime)
+        return _save(*self._sync_target(runtime), state["messages"], state, runtime, "complete")
 
     async def aafter_agent(self, state: _State, runtime: Runtime[Any]) -> Update:
-        return await _asave(*self._target(runtime), state["messages"], state, runtime)
+        return await _asave(*self._target(runtime), state["messages"], state, runtime, "complete")
 
     def _load(self, repository: Repository, session: int | str) -> list[AnyMessage]:
         context = repository.get_context(session, **self._context_options)
@@ -165,11 +169,13 @@ def _save(
     messages: list[AnyMessage],
     state: Any,
     runtime: Runtime[Any],
+    status: Status | None = None,
 ) -> Update:
     kept_in = 0
     if (keeper := _keeper(repository, session)) and (run := runtime.execution_info):
         kept_in = keeper.put_conversation(get_config(), messages, run.checkpoint_id)
-    return _save_new(repository, session, messages, state, kept_in)
+    update = _save_new(repository, session, messages, state, kept_in, status)
+    return _watched(update, state, _Account(repository, None))
 
 
 async def _asave(
@@ -178,11 +184,70 @@ async def _asave(
     messages: list[AnyMessage],
     state: Any,
     runtime: Runtime[Any],
+    status: Status | None = None,
 ) -> Update:
     kept_in = 0
     if (keeper := _keeper(repository, session)) and (run := runtime.execution_info):
         kept_in = await keeper.aput_conversation(get_config(), messages, run.checkpoint_id)
-    return await awaited(_save_new, repository, session, messages, state, kept_in)
+    update = await awaited(_save_new, repository, session, messages, state, kept_in, status)
+    return _watched(update, state, _Account(repository, asyncio.get_running_loop()))
+
+
+class _RunRef(NamedTuple):
+    session_id: int
+    key: str
+    run_id: int
+
+
+def _run_in(state: Any, update: Update) -> _RunRef | None:
+    found = (update or {}).get("chatledger_run", state.get("chatledger_run"))
+    return _RunRef(*found) if found else None
+
+
+@dataclass(eq=False)
+class _Account(Account):
+    repository: Repository | AsyncRepository
+    loop: asyncio.AbstractEventLoop | None
+    run: _RunRef | None = None
+    has_ended: bool = False
+    replies: list[BaseMessage] = field(default_factory=list)
+
+    def close(self, calls: Sequence[Call], error: BaseException | None) -> None:
+        if isinstance(self.repository, Repository):
+            self._close(self.repository, calls, error)
+        elif self.loop:  # LangChain calls a callback in a thread.
+            closing = self.repository.run_sync(self._close, calls, error)
+            asyncio.run_coroutine_threadsafe(closing, self.loop).result()
+
+    def _close(
+        self, repository: Repository, calls: Sequence[Call], error: BaseException | None
+    ) -> None:
+        if not self.run or (self.has_ended and not calls):
+            return
+        session_id, key, _ = self.run
+        status, cause = ("complete", "") if self.has_ended else ending(error)
+        with suppress(NotFoundError):  # The session was deleted.
+            run = repository.record_run(session_id, key, status=status, error=cause)
+            for call in calls:
+                call.record(repository, run)
+            if status == "waiting" and (ids := list(unanswered(repository, run))):
+                repository.record_run(session_id, key, status=status, waiting_for=ids)
+
+
+def _watched(update: Update, state: Any, new: _Account) -> Update:
+    """Tell a `ChatLedgerCallback`, if there is one, how the run stands."""
+    run = _run_in(state, update)
+    if (known := run or _run_in(state, None)) and (step := graph_step()):
+        account = step.own = step.own if isinstance(step.own, _Account) else new
+        account.run, account.has_ended = known, not run
+    return update
+
+
+def _report_error(repository: Repository, run: _RunRef | None, error: BaseException) -> None:
+    status, cause = ending(error)
+    with suppress(ChatLedgerError):  # The caller must see the first error.
+        if run:
+            repository.record_run(run.session_id, run.key, status=status, error=cause)
 
 
 def _keeper(
@@ -193,16 +258,19 @@ def _keeper(
     if not isinstance(keeper := place.get(CONFIG_KEY_CHECKPOINTER), ConversationKeeper):
         return None
     if keeper.repository.owner != repository.owner:
-        if not keeper.repository.owner:  # So the next user's run is refused before it reads.
-            _SHARED.add(keeper.repository)
-        raise InvalidInputError(_KEEP_APART)
+        refuse(keeper)
     return keeper if session == str(place["thread_id"]) or isinstance(session, int) else None
 
 
 def _save_new(
-    repository: Repository, session: int | str, messages: list[AnyMessage], state: Any, kept_in: int
+    repository: Repository,
+    session: int | str,
+    messages: list[AnyMessage],
+    state: Any,
+    kept_in: int,
+    status: Status | None,
 ) -> Update:
-    """Save what follows the last saved message, and return the change to the graph's state.
+    """Save what follows the last saved message, report any `status`, and return the state's change.
 
     There is nothing to do if a keeper has `kept_in` this session. Another database's ids differ.
     """
@@ -213,18 +281,45 @@ def _save_new(
     new = messages[ids.index(last_id) + 1 :] if last_id in ids else messages
     # The store still has the messages that the graph's own summary stands for.
     new = [m for m in new if m.additional_kwargs.get("lc_source") != "summarization"]
-    if not new:
-        return None
     pairs = zip(decode(new), new, strict=True)
     drafts = [Message.from_model(chat, key=key_for(source.id)) for chat, source in pairs]
-    if began_in and drafts[-1].role in ("assistant", "tool"):
+    run, is_asked = (
+        _run_in(state, None),
+        bool(drafts) and drafts[-1].role not in ("assistant", "tool"),
+    )
+    if began_in and not is_asked:
         [session] = began_in  # A run goes on only where it began, and brings no deleted chat back.
-    if last_id in ids and drafts[0].role == "assistant":
-        stored = _append_reply(repository, session, drafts.pop(0), after=last_position)
-    if drafts:
-        stored = _append_input(repository, session, drafts)
-    saved = new[-1].id, stored.position, stored.session_id
-    return {"chatledger_saved": saved} if new[-1].id else None
+    if is_asked or not run:
+        run = _begin_run(repository, session, run)
+    update: dict[str, Any] = {"chatledger_run": None if status == "complete" else tuple(run)}
+    for draft in drafts:
+        draft.run_id = run.run_id
+    try:
+        if drafts and last_id in ids and drafts[0].role == "assistant":
+            stored = _append_reply(repository, run.session_id, drafts.pop(0), after=last_position)
+        if drafts:
+            stored = _append_input(repository, run.session_id, drafts)
+    except ChatLedgerError as error:
+        _report_error(repository, run, error)
+        raise
+    if new and new[-1].id:
+        update["chatledger_saved"] = new[-1].id, stored.position, stored.session_id
+    if status:
+        repository.record_run(run.session_id, run.key, status=status)
+    return update
+
+
+def _begin_run(repository: Repository, session: int | str, earlier: _RunRef | None) -> _RunRef:
+    """A new prompt also ends a run that was still waiting."""
+    get = repository.get_or_create_session if isinstance(session, str) else repository.get_session
+    session_id = get(session).session_id  # type: ignore[arg-type]
+    if earlier and earlier.session_id == session_id:
+        found = repository.list_runs(session_id, status=["running", "waiting"]).items
+        if any(run.key == earlier.key for run in found):
+            repository.record_run(session_id, earlier.key, status="stopped")
+    name = str(get_config().get("metadata", {}).get("lc_agent_name", ""))
+    key = f"langchain/{secrets.token_hex(12)}"
+    return _RunRef(session_id, key, repository.record_run(session_id, key, name=name).run_id)
 
 
 def _is_session(repository: Repository, session: int | str, session_id: int) -> bool:
@@ -241,7 +336,7 @@ def _append_reply(
         [stored] = append(repository, session, [reply])
         if stored.position > after and not stored.deleted_at:
             return stored
-    return append(repository, session, [reply.to_model()])[0]
+    return append(repository, session, [_anew(reply, reply.run_id)])[0]
 
 
 def _append_input(repository: Repository, session: int | str, drafts: list[Message]) -> Message:
@@ -254,8 +349,12 @@ def _append_input(repository: Repository, session: int | str, drafts: list[Messa
         append(repository, session, _unsaved(repository, session, drafts[:-1]))
         [stored] = append(repository, session, drafts[-1:])
     if stored.deleted_at and stored.role == "user":  # Asked again after a clear or a rewind.
-        [stored] = append(repository, session, [stored.to_model()])
+        [stored] = append(repository, session, [_anew(stored, drafts[-1].run_id)])
     return stored
+
+
+def _anew(message: Message, run_id: int) -> Message:
+    return Message.from_model(message.to_model(), run_id=run_id)
 
 
 def _unsaved(repository: Repository, session: int | str, drafts: list[Message]) -> list[Message]:
@@ -288,4 +387,6 @@ def _with_update(
     # A cached reply repeats its id, and the graph would write it over the earlier message.
     taken = {message.id for message in request.state["messages"]}
     result = [m.model_copy(update={"id": None}) if m.id in taken else m for m in response.result]
+    if (step := graph_step()) and step.own:  # They are saved later, perhaps after an approval.
+        step.own.replies += [m for m in response.result if isinstance(m, AIMessage)]
     return ExtendedModelResponse(replace(response, result=result), Command(update=update))

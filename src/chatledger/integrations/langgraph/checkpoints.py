@@ -21,12 +21,13 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.constants import TASKS
+from langgraph.constants import START, TASKS
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
 from chatledger import ConflictError, NotFoundError
 from chatledger.formats.checkpoints import CHECKPOINTS, VALUES, digest
+from chatledger.integrations.langgraph import runs
 from chatledger.integrations.langgraph.threads import Change, Thread, make_change
 
 # The mark sorts before every character of an id, and a checkpoint after its writes. So going down
@@ -140,10 +141,16 @@ def ancestors(thread: Thread, namespace: str, first_id: str | None) -> Iterator[
         yield chain
 
 
+def start_from(thread: Thread, config: RunnableConfig) -> CheckpointTuple | None:
+    found = get_tuple(thread, config)
+    runs.begin(thread, config, found.checkpoint if found else None)
+    return found
+
+
 def get_tuple(thread: Thread, config: RunnableConfig) -> CheckpointTuple | None:
     found = _asked_for(thread, config)
-    if thread.run:
-        thread.run.session_id = thread.memory.session_id
+    if thread.invocation:
+        thread.invocation.session_id = thread.memory.session_id
     if not found or found.is_deleted:
         return None
     stored = thread.values(names := set(found.value_names().values()))
@@ -239,13 +246,14 @@ def history(
     """For each channel, its value at the nearest ancestor that has one, and the writes since."""
     paths, seeds = paths_to_values(thread, namespace, parent_id, channels)
     longest = max(paths.values(), key=len, default=[])
-    calls = iter(thread.unpacked(call for record in longest for call in record.writes.values()))
+    stored = [call for record in longest for call in record.writes.values()]
+    calls = iter(thread.unpacked([*stored, *seeds.values()], are_steps=True))
     steps = [pending_writes(islice(calls, len(record.writes))) for record in longest]
     histories: dict[str, DeltaChannelHistory] = {}
     for channel, path in paths.items():
         writes = (write for step in reversed(steps[: len(path)]) for write in step)
         histories[channel] = {"writes": [write for write in writes if write[1] == channel]}
-    for channel, seed in zip(seeds, thread.unpacked(seeds.values()), strict=True):
+    for channel, seed in zip(seeds, calls, strict=True):
         histories[channel]["seed"] = seed
     return histories
 
@@ -317,9 +325,18 @@ def put(
         if key not in ids:
             is_as_before = key not in new_versions and parent_id == line.checkpoint
             ids[key] = line.conversation if is_as_before else pack(change, key, None)
-        change.show(ids[key], with_new=metadata.get("source") == "input")
+        change.show(ids[key], with_new=source == "input")
 
-    make_change(thread, checkpoint["id"], build)
+    source = metadata.get("source")
+    # With `durability="exit"`, the input has no checkpoint of its own.
+    runs.before_write(thread, config, has_input=START in new_versions)
+    make_change(
+        thread,
+        checkpoint["id"],
+        build,
+        create=not parent_id or thread.is_import or source != "update",
+    )
+    runs.after_checkpoint(thread, config, checkpoint, source)
     return address(config["configurable"]["thread_id"], namespace, checkpoint["id"])
 
 
@@ -341,10 +358,20 @@ def put_writes(
     call = task_id, task_path, [{channel: value} for channel, value in writes]
 
     def build(change: Change) -> None:
-        change.replaces_redacted = not (thread.run or thread.created_at)  # By `update_state`.
+        change.replaces_redacted = not (thread.invocation or thread.is_import)  # By `update_state`.
         change.pack(name, call)
 
-    make_change(thread, checkpoint_id, build)
+    runs.before_write(thread, config, has_input=task_path.endswith(START))
+    make_change(thread, checkpoint_id, build, create=thread.is_import)
+    runs.after_writes(thread, config, writes, (task_id, task_path))
+
+
+def show_for(
+    thread: Thread, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
+) -> int:
+    """`show`, for the node that has this config."""
+    runs.before_node_writes(thread, config)
+    return show(thread, messages, checkpoint_id)
 
 
 def show(thread: Thread, messages: Sequence[Any], checkpoint_id: str) -> int:

@@ -8,10 +8,11 @@ import copy
 import secrets
 import sys
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -39,13 +40,19 @@ from chatledger import (
     NotFoundError,
     Repository,
 )
-from chatledger.formats.checkpoints import CHECKPOINTS, PREFIX, VALUES, Packed
+from chatledger.formats.checkpoints import CHECKPOINTS, IMPORTED, PREFIX, VALUES, Packed
 from chatledger.integrations.kit import awaited, check_repository, each_session, in_transaction
-from chatledger.integrations.langchain.middleware import ConversationKeeper
-from chatledger.integrations.langgraph import checkpoints
+from chatledger.integrations.langchain.callback import Account, Call, ConversationKeeper
+from chatledger.integrations.langchain.owners import (
+    expect_graph,
+    refuse_if_shared,
+    refuse_other_owner,
+)
+from chatledger.integrations.langgraph import checkpoints, runs
 from chatledger.integrations.langgraph.checkpoints import ITSELF, Record, name_of, namespace_of
 from chatledger.integrations.langgraph.messages import Hollower
-from chatledger.integrations.langgraph.threads import Cache, Thread
+from chatledger.integrations.langgraph.threads import Cache, Invocation, Thread
+from chatledger.integrations.langgraph.versions import check_version
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -71,6 +78,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         serde: SerializerProtocol | None = None,
         cache_size: int = 64 * 2**20,
     ) -> None:
+        check_version()
         check_repository(repository)
         if isinstance(serde, EncryptedSerializer):
             raise InvalidInputError(
@@ -89,17 +97,20 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         return view
 
     def get_next_version(self, current: str | None, channel: None) -> str:
+        refuse_other_owner(self)
         # Versions are compared as text, also with those of a thread that came from another saver.
         # The random part keeps two branches of a thread from naming different values alike.
         return f"{int(str(current or 0).partition('.')[0]) + 1:032}.{secrets.token_hex(6)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        expect_graph()
         self._cache.begin_run(config, *self._name(config), None)
-        return self._run(config, checkpoints.get_tuple, config)
+        return self._run(config, checkpoints.start_from, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        expect_graph()
         self._cache.begin_run(config, *self._name(config), asyncio.get_running_loop())
-        return await self._arun(config, checkpoints.get_tuple, config)
+        return await self._arun(config, checkpoints.start_from, config)
 
     def list(
         self,
@@ -109,10 +120,16 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        asked = _Listing(config, filter, before, limit)
-        for thread_id in asked.threads or _session_keys(self._sync_repository()):
-            for batch in self._run(_config(thread_id), asked.batches):
-                yield from self._run(_config(thread_id), checkpoints.load, thread_id, batch)
+        place, asked = _asked(config, filter, before, limit)
+        if "thread_id" in place:
+            for batch in self._run(own := _config(place["thread_id"]), _batches, *asked):
+                yield from self._run(own, checkpoints.load, place["thread_id"], batch)
+            return
+        keys = _session_keys(self._sync_repository())
+        found = [self._run(_config(key), _addresses_in, *asked) for key in keys]
+        for one in _newest(found, limit):
+            if loaded := self._run(one, checkpoints.get_tuple, one):
+                yield loaded
 
     async def alist(
         self,
@@ -122,13 +139,17 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        asked = _Listing(config, filter, before, limit)
-        for thread_id in asked.threads or await awaited(_session_keys, self.repository):
-            for batch in await self._arun(_config(thread_id), asked.batches):
-                for found in await self._arun(
-                    _config(thread_id), checkpoints.load, thread_id, batch
-                ):
-                    yield found
+        place, asked = _asked(config, filter, before, limit)
+        if "thread_id" in place:
+            for batch in await self._arun(own := _config(place["thread_id"]), _batches, *asked):
+                for each in await self._arun(own, checkpoints.load, place["thread_id"], batch):
+                    yield each
+            return
+        keys = await awaited(_session_keys, self.repository)
+        found = [await self._arun(_config(key), _addresses_in, *asked) for key in keys]
+        for one in _newest(found, limit):
+            if loaded := await self._arun(one, checkpoints.get_tuple, one):
+                yield loaded
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -183,15 +204,24 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
     def put_conversation(
         self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
     ) -> int:
-        return self._run(config, checkpoints.show, messages, checkpoint_id)
+        return self._run(config, checkpoints.show_for, config, messages, checkpoint_id)
 
     async def aput_conversation(
         self, config: RunnableConfig, messages: Sequence[Any], checkpoint_id: str
     ) -> int:
-        return await self._arun(config, checkpoints.show, messages, checkpoint_id)
+        return await self._arun(config, checkpoints.show_for, config, messages, checkpoint_id)
+
+    def account_of(self, config: RunnableConfig) -> Account | None:
+        if not (invocation := self._cache.run_of(config, *self._name(config))):
+            return None
+        with self._cache.lock(threading.Lock, invocation):
+            account = invocation.account and invocation.account()
+            account = account or _Account(self, config, invocation)
+            invocation.account = weakref.ref(account)
+        return account
 
     def delete_thread(self, thread_id: str) -> None:
-        """Purge the thread's session, with all its messages."""
+        """Purge the thread's session, with all its messages. What they cost stays in `usage`."""
         self._run(_config(thread_id), _delete_thread)
 
     async def adelete_thread(self, thread_id: str) -> None:
@@ -227,7 +257,10 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         await self._arun(_config(source_thread_id), _copy_thread, str(target_thread_id))
 
     def import_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
-        """Copy a thread from another checkpointer, and return how many checkpoints were new."""
+        """Copy a thread from another checkpointer, and return how many checkpoints were new.
+
+        Its replies keep their token counts, and are not spend.
+        """
         if not isinstance(source, BaseCheckpointSaver):
             raise InvalidInputError("`source` is the old checkpointer, opened as for a graph")
         if isinstance(self.repository, AsyncRepository):
@@ -236,7 +269,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
 
     def _name(self, config: RunnableConfig) -> tuple[str, str]:
         """The owner and the key of a call's thread."""
-        self.refuse_if_shared()
+        refuse_if_shared(self)
         if (thread_id := config.get("configurable", {}).get("thread_id")) is None:
             raise InvalidInputError("give the run a `thread_id`")
         return self.repository.owner, str(thread_id)
@@ -277,27 +310,41 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         return self.repository
 
 
-class _Listing:
-    """What a call to `list` still asks for, as it goes through its threads."""
-
+class _Account(Account):
     def __init__(
-        self,
-        config: RunnableConfig | None,
-        wanted: dict[str, Any] | None,
-        before: RunnableConfig | None,
-        limit: int | None,
+        self, saver: ChatLedgerSaver, config: RunnableConfig, invocation: Invocation
     ) -> None:
-        self._place = (config or {}).get("configurable", {})
-        self._wanted, self._before = wanted or {}, get_checkpoint_id(before) if before else None
-        self._limit = limit
-        self.threads = [self._place["thread_id"]] if "thread_id" in self._place else []
+        self._saver, self._config, self._invocation = saver, config, invocation
+        self.replies = invocation.replies
 
-    def batches(self, thread: Thread) -> list[list[Record]]:
-        if self._limit is not None and self._limit <= 0:
-            return []
-        found = checkpoints.select(thread, self._place, self._wanted, self._before, self._limit)
-        self._limit = self._limit and self._limit - len(found)
-        return [found[i : i + _LISTED_AT_ONCE] for i in range(0, len(found), _LISTED_AT_ONCE)]
+    def close(self, calls: Sequence[Call], error: BaseException | None) -> None:
+        with suppress(ConflictError, NotFoundError):  # The thread was deleted.
+            self._saver._run(self._config, runs.close, calls, error)
+
+
+def _asked(
+    config: RunnableConfig | None,
+    wanted: dict[str, Any] | None,
+    before: RunnableConfig | None,
+    limit: int | None,
+) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """A listing's `configurable`, and its arguments for `checkpoints.select`."""
+    place, below = (config or {}).get("configurable", {}), before and get_checkpoint_id(before)
+    return place, (place, wanted or {}, below or None, limit and max(limit, 0))
+
+
+def _batches(thread: Thread, *asked: Any) -> list[list[Record]]:
+    found = checkpoints.select(thread, *asked)
+    return [found[i : i + _LISTED_AT_ONCE] for i in range(0, len(found), _LISTED_AT_ONCE)]
+
+
+def _addresses_in(thread: Thread, *asked: Any) -> list[RunnableConfig]:
+    found = checkpoints.select(thread, *asked)
+    return [checkpoints.address(thread.key, record.namespace, record.id) for record in found]
+
+
+def _newest(by_thread: list[list[RunnableConfig]], limit: int | None) -> list[RunnableConfig]:
+    return sorted(chain.from_iterable(by_thread), key=_checkpoint_id, reverse=True)[:limit]
 
 
 def _ids(given: Sequence[str], name: str) -> set[str]:
@@ -374,6 +421,7 @@ def _copy_thread(thread: Thread, target: str) -> None:
     if not thread.find():
         return
     repository, state = thread.repository, thread.state_under(PREFIX)
+    state.pop(IMPORTED, None)
     copy = repository.get_or_create_session(target).session_id
     if repository.get_state(copy, prefix=CHECKPOINTS, last=1):
         raise ConflictError(f"thread {target!r} already has checkpoints")
@@ -415,6 +463,8 @@ def _import_thread(thread: Thread, source: BaseCheckpointSaver[Any]) -> int:
             )
             count += 1
         _import_writes(thread, old, known)
+    if count:
+        thread.repository.set_state(thread.memory.session_id, {IMPORTED: True})
     return count
 
 

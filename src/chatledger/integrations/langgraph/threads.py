@@ -2,7 +2,8 @@
 
 A message is appended when it is first seen, wherever that is. When a checkpoint then shows what
 the conversation has become, messages that are not part of it are set aside, and the others are put
-in its order. Messages that the saver did not put on the line are left alone.
+in its order. A subgraph's are aside from the start. Messages that the saver did not put on the line
+are left alone.
 """
 
 import asyncio
@@ -20,11 +21,13 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from chatledger import ConflictError, Message, NotFoundError, Repository
+from chatledger import ConflictError, Message, NotFoundError, Repository, Run
 from chatledger.formats.checkpoints import (
     CHUNKS,
     LINE,
+    PREFIX,
     REDACTED,
+    REVISIONS,
     SHELLS,
     Folded,
     Packed,
@@ -34,6 +37,7 @@ from chatledger.formats.checkpoints import (
     unfold,
 )
 from chatledger.integrations.langchain import encode
+from chatledger.integrations.langchain.callback import Account
 from chatledger.integrations.langchain.middleware import key_for
 from chatledger.integrations.langgraph.messages import (
     Hollower,
@@ -46,6 +50,7 @@ from chatledger.integrations.langgraph.messages import (
     note,
     to_row,
 )
+from chatledger.integrations.langgraph.versions import RUNTIME
 
 L = TypeVar("L")
 
@@ -126,7 +131,32 @@ def _size(holder: dict[Any, Any] | list[Any]) -> int:
 
 
 @dataclass(eq=False)
-class Run:
+class Track:
+    """The run of one graph or subgraph in an invocation, as far as it has been recorded.
+
+    `agent` and `call_id` are as its metadata has them, perhaps inherited. `checkpoint` is the
+    latest that it is known to have reached, and `interrupts` are those of its tasks there.
+    """
+
+    key: str
+    name: str
+    namespace: str
+    parent: "Track | None"
+    agent: str
+    call_id: str
+    is_resumed: bool = False
+    run: Run | None = None
+    reported: float = 0
+    checkpoint: str = ""
+    interrupts: dict[tuple[str, str], Sequence[Any]] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        return self.run.status if self.run else ""
+
+
+@dataclass(eq=False)
+class Invocation:
     """One invocation of a graph with its subgraphs, whose state may outlive what is stored.
 
     It writes only to the session in which it began, so it cannot bring a deleted thread back. And
@@ -139,6 +169,10 @@ class Run:
     began_in: int = field(default_factory=threading.get_ident)
     session_id: int = 0
     holds: dict[str, dict[int, tuple[int, BaseMessage]]] = field(default_factory=dict)
+    tracks: dict[tuple[str, str], Track] = field(default_factory=dict)
+    left_open: list[Run] = field(default_factory=list)  # By the invocations before it.
+    replies: list[BaseMessage] = field(default_factory=list)  # Those that it has paid for.
+    account: weakref.ref[Account] | None = None
 
     def hold(self, row: int, message: BaseMessage) -> None:
         self.holds.setdefault(_name(message), {})[id(message)] = row, message
@@ -154,9 +188,9 @@ class Cache:
         self._room, self._guard = size, threading.Lock()
         self._memories = OrderedDict[tuple[str, str], Memory]()
         self._locks = weakref.WeakValueDictionary[tuple[object, ...], Any]()
-        self._runs = weakref.WeakValueDictionary[tuple[object, str, str], Run]()
+        self._runs = weakref.WeakValueDictionary[tuple[object, str, str], Invocation]()
 
-    def run_of(self, config: RunnableConfig, owner: str, key: str) -> Run | None:
+    def run_of(self, config: RunnableConfig, owner: str, key: str) -> Invocation | None:
         """The run that makes this call. Some subgraphs get only its `control`, not its config."""
         name, run = _run_name(config, owner, key), config["configurable"].get(_RUN)
         with self._guard:
@@ -170,7 +204,7 @@ class Cache:
         is_nested = _RUN in place or place.get("checkpoint_ns")
         if name[0] and not (is_nested and self.run_of(config, owner, key)):
             with self._guard:
-                place[_RUN] = self._runs[name] = Run(name, loop)
+                place[_RUN] = self._runs[name] = Invocation(name, loop)
 
     def lock(self, kind: Callable[[], L], *name: object) -> L:
         """A graph saves from several threads or tasks at once. In turn, they share one memory."""
@@ -199,24 +233,34 @@ class Cache:
 
 def _run_name(config: RunnableConfig, owner: str, key: str) -> tuple[object, str, str]:
     """It starts with the run's `RunControl`, or with None for a call such as `get_state`."""
-    return getattr(config["configurable"].get("__pregel_runtime"), "control", None), owner, key
+    return getattr(config["configurable"].get(RUNTIME), "control", None), owner, key
 
 
 @dataclass
 class Thread:
-    """A thread, for the length of one call. `created_at`, unless 0, dates its new messages."""
+    """A thread, for the length of one call.
+
+    Its new messages belong to `run`, and are off the line if it `is_nested`. An import dates them
+    by `created_at`.
+    """
 
     repository: Repository
     key: str
     memory: Memory
-    run: Run | None
+    invocation: Invocation | None
     serde: SerializerProtocol
     messages_key: str
     created_at: int = 0
+    run: Run | None = None
+    is_nested: bool = False
+
+    @property
+    def is_import(self) -> bool:
+        return bool(self.created_at)
 
     def find(self, *, create: bool = False) -> bool:
         """Whether the session exists. What is remembered is dropped if it may have been edited."""
-        memory, run, session = self.memory, self.run, None
+        memory, run, session = self.memory, self.invocation, None
         # A run makes its session at once, so that it would notice its deletion in any durability.
         create = not run.session_id if run else create
         get = self.repository.get_or_create_session if create else self.repository.get_session
@@ -291,32 +335,50 @@ class Thread:
         packed = Packed.parse(stored)
         return self.serde.loads_typed((packed.kind, packed.data))
 
-    def unpacked(self, stored: Iterable[bytes]) -> list[Any]:
-        """Stored values, with copies of their messages that the graph is free to change."""
+    def unpacked(self, stored: Iterable[bytes], *, are_steps: bool = False) -> list[Any]:
+        """Stored values, with copies of their messages that the graph is free to change.
+
+        If they `are_steps` to be replayed, a deleted message takes its earlier versions along.
+        """
         values = [Packed.parse(one) for one in stored]
         lists = self.unfolded([packed.ids for packed in values])
-        self.load(message_id for ids in lists for message_id in ids)
+        self.load(rows := [message_id for ids in lists for message_id in ids])
+        gone = self._deleted_names(rows) if are_steps else set()
         results = []
         for packed, ids in zip(values, lists, strict=True):
             value = self.serde.loads_typed((packed.kind, packed.data))
-            results.append(fill(value, packed.token, self._copies(ids)) if ids else value)
+            copies = [None if m and m.id in gone else m for m in self._copies(ids)]
+            results.append(fill(value, packed.token, copies) if ids else value)
         return results
+
+    def _deleted_names(self, rows: list[int]) -> set[str]:
+        """The ids of the messages whose last version among these rows is deleted."""
+        known = self.memory.messages
+        if not (revised := self.state({f"{REVISIONS}{row}" for row in rows if not known[row]})):
+            return set()
+        last = {
+            message.id if (message := known[row]) else revised.get(f"{REVISIONS}{row}"): row
+            for row in sorted(rows)
+        }
+        return {name for name, row in last.items() if name and not known[row]}
 
     def _copies(self, ids: list[int]) -> list[BaseMessage | None]:
         copies: list[BaseMessage | None] = []
         for message_id in ids:
             known = self.memory.messages[message_id]
             copies.append(known and duplicate(known))
-            if known and self.run:
-                self.run.hold(message_id, known)
+            if known and self.invocation:
+                self.invocation.hold(message_id, known)
         return copies
 
 
-def make_change(thread: Thread, checkpoint_id: str, build: Callable[["Change"], object]) -> None:
+def make_change(
+    thread: Thread, checkpoint_id: str, build: Callable[["Change"], object], *, create: bool = True
+) -> None:
     """Make a change by what is remembered, and again from the database if that was out of date."""
     for attempt in range(_ATTEMPTS):
-        if not thread.memory.session_id:
-            thread.find(create=True)
+        if not (thread.memory.session_id or thread.find(create=create)):
+            raise ConflictError(f"thread {thread.key!r} was deleted while it was being updated")
         with suppress(*(ConflictError, NotFoundError) * (attempt + 1 < _ATTEMPTS)):
             change = Change(thread, checkpoint_id, is_retry=attempt > 0)
             build(change)
@@ -333,6 +395,7 @@ class Change:
         self._checkpoint_id, self._is_retry = checkpoint_id, is_retry
         self._state: dict[str, Any] = {}
         self._drafts: list[Message] = []
+        self._replies: list[BaseMessage] = []
         self._taken_keys: set[str | None] = set()
         self._recognised: list[tuple[int, BaseMessage]] = []
         # Otherwise, whatever comes with a redacted message's id is taken for its old text.
@@ -352,7 +415,7 @@ class Change:
 
     def _store(self, name: str, value: object, token: str, ids: list[int]) -> None:
         kind, data = self._thread.serde.dumps_typed(value)
-        packed, run = Packed(kind, token, self._folded(ids), data), self._thread.run
+        packed, run = Packed(kind, token, self._folded(ids), data), self._thread.invocation
         if redacted := self._thread.line.redacted:
             held = chain(self._recognised, *map(dict.values, run.holds.values() if run else ()))
             said = [(row, to_row(message)[0]) for row, message in held if row in redacted]
@@ -367,10 +430,10 @@ class Change:
         line = self._thread.line
         line.conversation, line.checkpoint = conversation, self._checkpoint_id
         for draft in () if with_new else self._drafts:
-            del line.pending[draft.message_id]
+            line.pending.pop(draft.message_id, None)
 
     def _refer(self, messages: list[BaseMessage]) -> list[int]:
-        run, used = self._thread.run, set[int]()
+        run, used = self._thread.invocation, set[int]()
         ids = [_equal_row(run.namesakes(m), m, used) if run else 0 for m in messages]
         if strangers := [(index, m) for index, m in enumerate(messages) if not ids[index]]:
             self._recall([message for _, message in strangers])
@@ -414,16 +477,23 @@ class Change:
             self._memory.serde = self._thread.serde
         # A message that the graph has changed is another row, since old checkpoints need the first.
         earlier = [known for _, known in self._memory.namesakes(message)] if key else []
+        is_revision = bool(earlier) or key in self._taken_keys
+        if is_revision:
+            self._state[f"{REVISIONS}{message_id}"] = key and message.id
+        is_reply = chat.role == "assistant"
+        is_paid = self._thread.is_import or _usage(message) in map(_usage, earlier)
         draft = Message.from_model(
             chat,
             message_id=message_id,
-            key=None if earlier or key in self._taken_keys else key,
-            inherited=bool(chat.usage) and _usage(message) in map(_usage, earlier),
+            key=None if is_revision else key,
+            inherited=is_reply and is_paid,
             created_at=self._thread.created_at,
         )
         self._drafts.append(draft)
+        self._replies += [message] * (is_reply and not is_paid)
         self._memory.add(message_id, message)
-        line.pending[message_id] = self._checkpoint_id
+        if not self._thread.is_nested:
+            line.pending[message_id] = self._checkpoint_id
         return message_id
 
     def _folded(self, ids: list[int]) -> Folded:
@@ -436,7 +506,8 @@ class Change:
     def commit(self) -> None:
         repository, memory = self._thread.repository, self._memory
         if self._drafts:
-            new = [draft.message_id for draft in self._drafts]
+            self._place_drafts()
+            new = [draft.message_id for draft in self._drafts if not draft.line]
             state = self._state_with_line(self._thread.line.shown + new)
             # Another process may have stored the same messages under these ids. That must be a
             # conflict: taken for a repeat, this write would lose its state.
@@ -445,13 +516,29 @@ class Change:
                 memory.session_id, *self._drafts, state=state, expected_version=memory.version
             )
             memory.version += 1
-        if run := self._thread.run:
+        if run := self._thread.invocation:
+            run.replies += self._replies
             for row, message in self._recognised:
                 run.hold(row, duplicate(message))
         if memory.line:
             self._arrange()
         if self._state:  # A redaction since it was packed must be a conflict.
             repository.set_state(memory.session_id, self._state, expected_version=memory.version)
+
+    def _place_drafts(self) -> None:
+        """What is written outside any invocation is a run of its own."""
+        thread = self._thread
+        if not (thread.run or thread.is_import):
+            place = self._memory.session_id, PREFIX + secrets.token_hex(12)
+            thread.run = thread.repository.record_run(
+                *place, status="complete", name="update_state"
+            )
+        for draft in self._drafts:
+            draft.run_id = thread.run.run_id if thread.run else 0
+            if thread.is_nested:
+                draft.line = (
+                    draft.run_id if thread.run and thread.run.parent_id else draft.message_id
+                )
 
     def _arrange(self) -> None:
         line, memory = self._thread.line, self._memory
