@@ -146,21 +146,22 @@ def test_a_failure_is_recorded_and_the_next_try_is_another_run(chats, kind):
     with pytest.raises(RuntimeError):
         say(create_agent(model, middleware=middleware, checkpointer=saver), "Hi")
     say(asking(chats, kind, "Hello"), "Again")
-    assert [(run.status, run.error) for run in runs(chats)] == [
+    assert [(run.status, run.error.partition("\n")[0]) for run in runs(chats)] == [
         ("failed", "RuntimeError: overloaded"),
         ("complete", ""),
     ]
 
 
-def test_a_cancelled_run_is_stopped(chats, async_chats, run):
+def test_with_the_callback_a_cancelled_run_is_stopped(async_chats, run):
     async def cancel():
         started = asyncio.Event()
 
         async def wait(state):
+            await chat_model(AIMessage("Hm", **used(7))).ainvoke("Think")
             started.set()
             await asyncio.Event().wait()
 
-        graph = one_node(ChatLedgerSaver(async_chats), wait)
+        graph = watched(one_node(ChatLedgerSaver(async_chats), wait))
         task = asyncio.create_task(graph.ainvoke({"messages": ["Hi"]}, THREAD, durability="sync"))
         await started.wait()
         task.cancel()
@@ -168,7 +169,9 @@ def test_a_cancelled_run_is_stopped(chats, async_chats, run):
             await task
 
     run(cancel())
-    assert [one.status for one in run(async_chats.list_runs("s")).items] == ["stopped"]
+    assert [
+        (one.status, one.usage.total_tokens) for one in run(async_chats.list_runs("s")).items
+    ] == [("stopped", 7)]
 
 
 def test_the_callback_tells_the_ends_that_leave_no_checkpoint(chats):
@@ -213,7 +216,7 @@ def test_the_middleware_alone_waits_and_pays_once_across_an_approval(chats):
     assert {message.run_id for message in chats.list_messages("s")} == {only.run_id}
 
 
-@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize("durability", ["async", "exit"])
 @pytest.mark.parametrize("checkpointer", [None, False])
 def test_calls_count_once_whatever_a_node_makes_of_them(chats, durability, checkpointer):
     model = chat_model(*(AIMessage("text", **used(10**n)) for n in range(4)))

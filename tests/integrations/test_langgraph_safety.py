@@ -10,18 +10,18 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Send
+from langgraph.types import Command, Send, interrupt
 
 from chatledger import ConflictError, FormatError, InvalidInputError, NotFoundError, Repository
 from chatledger.integrations.langchain import ChatLedgerMiddleware
 from chatledger.integrations.langgraph import ChatLedgerSaver
 from tests.integrations.graphs import Case, Stamp, hoarding_graph, run_hoarding_graph
-from tests.integrations.scripts import asks_weather, chat_model
+from tests.integrations.scripts import asks_weather, chat_model, weather
 from tests.integrations.test_langgraph_saver import THREAD, agent, one_node, say, texts
 
 HOARDED = Path(__file__).with_name("hoarded-0.2.0.jsonl")
@@ -63,10 +63,32 @@ def test_a_saver_for_everybody_is_refused_beside_a_middleware_with_owners(whole)
         assert (len(said), said[0].text) == (2, user)
 
 
-def test_a_saver_of_another_owner_never_reaches_the_model_or_a_second_user(whole, chats):
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("kind", ["a view", "another repository"])
+def test_a_saver_of_another_owner_is_refused_before_it_stores_a_prompt(
+    whole, chats, url, run, kind, mode
+):
+    key, saver = uuid.uuid4().hex, ChatLedgerSaver(whole)
+    config = {"configurable": {"thread_id": key}}
+    with Repository(url) as other:
+        owners = ChatLedgerMiddleware(other, owner=lambda runtime: chats.owner)
+        graph = agent(
+            saver, middleware=[ChatLedgerMiddleware(chats) if kind == "a view" else owners]
+        )
+        ask = graph.invoke if mode == "sync" else lambda *args: run(graph.ainvoke(*args))
+        with pytest.raises(InvalidInputError, match="for_owner"):
+            ask({"messages": ["I am Ann"]}, config)
+        with pytest.raises(InvalidInputError, match="for_owner"):
+            graph.update_state(config, {"messages": ["I am Ann"]})
+    assert (whole.list_messages(key), whole.get_state(key)) == ([], {})
+    assert texts(say(agent(saver), "unrelated", **config)) == ["unrelated", "reply 0"]
+    saver.delete_thread(key)
+
+
+def test_so_is_the_second_user_of_a_graph_that_only_contains_the_agent(whole, chats):
     config = {"configurable": {"thread_id": uuid.uuid4().hex}}
     model, saver = chat_model("a"), ChatLedgerSaver(whole)
-    graph = create_agent(model, middleware=[ChatLedgerMiddleware(chats)], checkpointer=saver)
+    graph = one_node(saver, create_agent(model, middleware=[ChatLedgerMiddleware(chats)]))
     with pytest.raises(InvalidInputError, match="for_owner"):
         graph.invoke({"messages": ["I am Ann"]}, config)
     with pytest.raises(InvalidInputError, match="for_owner"):
@@ -320,3 +342,83 @@ def test_a_sync_node_may_run_a_subgraph_on_an_async_repository(async_chats, run)
 def test_a_graph_does_not_run_in_a_transaction(chats):
     with chats.transaction() as joined, pytest.raises(InvalidInputError, match="transaction"):
         say(agent(ChatLedgerSaver(joined)), "Hi")
+
+
+def test_an_update_that_races_an_erase_does_not_bring_the_thread_back(chats):
+    def erasing(state):
+        if state["messages"][-1].text == "late":
+            chats.erase_owner()
+        return []
+
+    graph = StateGraph(MessagesState).add_node("node", lambda state: {}).add_edge(START, "node")
+    graph = graph.add_conditional_edges("node", erasing).compile(ChatLedgerSaver(chats))
+    say(graph, "my secret")
+    with pytest.raises(ConflictError, match="deleted while"):
+        graph.update_state(THREAD, {"messages": ["late"]}, as_node="node")
+    assert chats.list_sessions().items == []
+
+
+def test_a_redaction_reaches_the_request_for_approval(chats):
+    asks = [HumanInTheLoopMiddleware({"weather": True})]
+    model = chat_model(asks_weather("Hideout", id="reply"), "Done")
+    graph = create_agent(model, [weather], middleware=asks, checkpointer=ChatLedgerSaver(chats))
+    say(graph, "Hi")
+    chats.redact_message("s", the_row(chats, "reply"))
+    [asked] = graph.get_state(THREAD).interrupts
+    assert asked.value["action_requests"] == [
+        {"name": "weather", "args": {}, "description": "[removed]"}
+    ]
+    assert "Hideout" not in stored(chats).replace("call_Hideout", "")
+    done = graph.invoke(Command(resume={"decisions": [{"type": "reject"}]}), THREAD)
+    assert done["messages"][-1].text == "Done"
+
+
+@pytest.mark.parametrize("with_message", [False, True])
+def test_and_any_question_that_quotes_the_message(chats, with_message):
+    def ask(state):
+        about = state["messages"][:with_message]
+        interrupt({"ask": f"Send {state['messages'][0].text}? It is secretive.", "about": about})
+
+    graph = one_node(ChatLedgerSaver(chats), ask)
+    say(graph, HumanMessage("secret", id="1"))
+    chats.redact_message("s", the_row(chats, "1"))
+    [asked] = graph.get_state(THREAD).interrupts
+    assert asked.value["ask"] == "Send [removed]? It is secretive."
+    assert texts(asked.value["about"]) == ["[removed]"] * with_message
+
+
+@pytest.mark.parametrize("channel", ["add_messages", "delta"])
+def test_deleting_a_revised_message_uncovers_no_earlier_version(chats, channel):
+    graph = agent(ChatLedgerSaver(chats), channel)
+    say(graph, HumanMessage("first draft", id="1"))
+    graph.update_state(THREAD, {"messages": [HumanMessage("revised", id="1")]})
+    chats.delete_message("s", chats.list_messages("s")[0].message_id)
+    assert texts(graph.get_state(THREAD).values["messages"]) == ["reply 0"]
+    assert texts(say(graph, "2")) == texts(chats.list_messages("s")) == ["reply 0", "2", "reply 1"]
+
+
+def test_a_redaction_reaches_the_copies_of_a_thread_that_moved_in(chats):
+    old, saver = InMemorySaver(), ChatLedgerSaver(chats)
+    say(agent(old), "Hi")
+    saver.import_thread(old, "s")
+    saver.copy_thread("s", "copy")
+    chats.redact_message("s", chats.list_messages("s")[1].message_id)
+    assert texts(chats.list_messages("copy")) == ["Hi", "[removed]"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "langgraph._internal._constants.CONFIG_KEY_RUNTIME",
+        "langgraph.checkpoint.serde.types._TranscriptWrite",
+    ],
+)
+def test_a_langgraph_without_a_private_name_is_refused_and_nothing_is_lost(
+    chats, monkeypatch, name
+):
+    said = say(agent(ChatLedgerSaver(chats), "transcript"), "Hi")
+    with monkeypatch.context() as patch:
+        patch.delattr(name)
+        with pytest.raises(InvalidInputError, match=name.rpartition(".")[2]):
+            ChatLedgerSaver(chats)
+    assert agent(ChatLedgerSaver(chats), "transcript").get_state(THREAD).values["messages"] == said

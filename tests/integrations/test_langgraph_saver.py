@@ -323,6 +323,18 @@ def test_deleting_a_run_takes_its_messages_off_the_line(chats, channel):
     assert (chats.list_messages("s"), list(saver.list(None))) == ([], [])
 
 
+def test_a_listing_across_threads_gives_the_newest_first(chats, run):
+    async def listed(**options):
+        return [one async for one in saver.alist(None, **options)]
+
+    saver = ChatLedgerSaver(chats)
+    for thread_id in "aba":
+        say(agent(saver), "Hi", configurable={"thread_id": thread_id})
+    found = list(saver.list(None))
+    assert "".join(one.config["configurable"]["thread_id"] for one in found) == "aaabbbaaa"
+    assert run(listed(before=found[1].config, limit=3)) == found[2:5]
+
+
 def test_a_copy_costs_no_tokens_and_overwrites_nothing(chats):
     graph = agent(ChatLedgerSaver(chats))
     say(graph, "1")

@@ -25,7 +25,7 @@ from chatledger.formats.checkpoints import (
 )
 from chatledger.formats.shared.edits import redacted_fields
 from chatledger.models import Message
-from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, Int64, Text
+from chatledger.models.messages import INSTRUCTION_ROLES, OWN, STOPPED, Int64, Text
 from chatledger.store.compaction import active_summary, settle
 from chatledger.store.conditions import Condition, after, of_session, session_has
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation
@@ -95,6 +95,8 @@ def _redact(scope: Scope, row: SessionRow, message: Message, text: str) -> list[
         else:
             _empty(scope, row, summary, REMOVED)
     _redact_in_adapters(scope, row, message, text)
+    if message.role == "tool" and message.is_error:
+        _forget_reason(scope, row, message)
     forget_errors(scope, row.session_id, message.position)
     stamp = settle(scope, row) if row.compacted_at else 0
     record_write(scope, row, edited=True, quiet=True, compacted_at=stamp, written_at=now_ms())
@@ -106,6 +108,20 @@ def _is_original(scope: Scope, message: Message) -> bool:
     if not message.inherited:
         return True
     return bool(read_state(scope, message.session_id, [IMPORTED], always=True, locked=True))
+
+
+def _forget_reason(scope: Scope, row: SessionRow, result: Message) -> None:
+    """A denial's reason is in its result, and beside its call."""
+    earlier = _c.run_id == result.run_id, _c.position < result.position, _c.tool_calls.is_not(None)
+    for other in list(_each_message(scope, row.session_id, *earlier)):
+        calls = [
+            call.model_copy(update={"extras": call.extras | {OWN: {"approval": call.approval}}})
+            if call.id == result.tool_call_id and call.approval_reason
+            else call
+            for call in other.tool_calls
+        ]
+        if calls != other.tool_calls:
+            rewrite(scope, row, other, {"tool_calls": calls})
 
 
 def _repeats_of(scope: Scope, message: Message) -> list[int]:

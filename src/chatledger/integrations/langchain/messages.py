@@ -33,6 +33,7 @@ from chatledger.integrations.kit import (
     finish_reason,
     inline,
     is_redacted,
+    langchain_breakdown,
     parse_data_url,
     placed,
     redacted_thinking,
@@ -95,7 +96,7 @@ def outcome_of(reply: lc.BaseMessage) -> ChatMessage:
     metadata = reply.response_metadata
     model = metadata.get("model") or metadata.get("model_name")
     outcome = ChatMessage(role="assistant", model=model if isinstance(model, str) else "")
-    _read_outcome(outcome, dict(getattr(reply, "usage_metadata", None) or {}), metadata)
+    _read_outcome(outcome, reply)
     return outcome
 
 
@@ -140,7 +141,7 @@ def _decode(source: lc.BaseMessage, notes: Notes) -> ChatMessage:
             setattr(message, name, value)
             holder[key] = Slot(name)
     if isinstance(source, lc.AIMessage):
-        _read_outcome(message, dict(source.usage_metadata or {}), source.response_metadata)
+        _read_outcome(message, source)
         if source.usage_metadata and source.usage_metadata == _usage_metadata(message):
             del fields["usage_metadata"]
     defaults = _blank(type(source))
@@ -153,9 +154,10 @@ def _decode(source: lc.BaseMessage, notes: Notes) -> ChatMessage:
     return ChatMessage.model_validate(message)
 
 
-def _read_outcome(message: ChatMessage, usage: Json, metadata: Json) -> None:
+def _read_outcome(message: ChatMessage, reply: lc.BaseMessage) -> None:
     """Fill the usage and the finish reason, which each provider's package spells its own way."""
-    read = child(usage, "input_token_details")
+    usage, metadata = child(vars(reply), "usage_metadata"), reply.response_metadata
+    read, wrote = child(usage, "input_token_details"), child(usage, "output_token_details")
     by_lifetime = sum(count(read, f"ephemeral_{ttl}_input_tokens") for ttl in ("5m", "1h"))
     # A reply from LangChain's cache has a `total_cost` of 0, whatever it cost the first time.
     costs = (
@@ -166,13 +168,19 @@ def _read_outcome(message: ChatMessage, usage: Json, metadata: Json) -> None:
         prompt_tokens=usage.get("input_tokens", 0),
         completion_tokens=usage.get("output_tokens", 0),
         total_tokens=usage.get("total_tokens", 0),
-        cached_tokens=read.get("cache_read") or 0,
-        reasoning_tokens=child(usage, "output_token_details").get("reasoning") or 0,
-        cache_write_tokens=count(read, "cache_creation") or by_lifetime,
+        cached_tokens=_share(read, "cache_read"),
+        reasoning_tokens=_share(wrote, "reasoning"),
+        cache_write_tokens=_share(read, "cache_creation") or by_lifetime,
+        breakdown=langchain_breakdown(usage, metadata, reply.content),
         cost=next((cost for cost in costs if cost is not None), None),
     )
     ending = next(filter(None, map(metadata.get, _ENDING_KEYS)), responses_ending(metadata))
     message.finish_reason = finish_reason(ending, message)
+
+
+def _share(details: Json, name: str) -> int:
+    """OpenAI's package puts the service tier before a detail's name, as in `flex_cache_read`."""
+    return sum(count(details, key) for key in details if str(key).endswith(name))
 
 
 @lru_cache(256)  # Building it takes as long as the rest of a decode.

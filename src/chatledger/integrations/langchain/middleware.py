@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple, NotRequired
+from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware.types import (
     AgentMiddleware,
@@ -32,8 +32,9 @@ from chatledger import (
     Message,
     NotFoundError,
     Repository,
+    Run,
 )
-from chatledger.integrations.kit import append, awaited, check_repository
+from chatledger.integrations.kit import awaited, check_repository
 from chatledger.integrations.langchain.callback import (
     Account,
     Call,
@@ -54,8 +55,8 @@ _ILLEGAL = re.compile("[\0\ud800-\udfff]")
 class _State(AgentState[Any]):
     # The id of the last message that was saved, its position, and its session's id.
     chatledger_saved: NotRequired[Annotated[tuple[str, int, int], PrivateStateAttr]]
-    # The session's id, and the key and the id, of the run that has not ended.
-    chatledger_run: NotRequired[Annotated[tuple[int, str, int] | None, PrivateStateAttr]]
+    # The fields that name the run, until it has ended.
+    chatledger_run: NotRequired[Annotated[dict[str, Any] | None, PrivateStateAttr]]
 
 
 def _guarded_state(owner: str | None) -> type[_State]:
@@ -193,22 +194,16 @@ async def _asave(
     return _watched(update, state, _Account(repository, asyncio.get_running_loop()))
 
 
-class _RunRef(NamedTuple):
-    session_id: int
-    key: str
-    run_id: int
-
-
-def _run_in(state: Any, update: Update) -> _RunRef | None:
+def _run_in(state: Any, update: Update) -> Run | None:
     found = (update or {}).get("chatledger_run", state.get("chatledger_run"))
-    return _RunRef(*found) if found else None
+    return Run(**found) if found else None
 
 
 @dataclass(eq=False)
 class _Account(Account):
     repository: Repository | AsyncRepository
     loop: asyncio.AbstractEventLoop | None
-    run: _RunRef | None = None
+    run: Run | None = None
     has_ended: bool = False
     replies: list[BaseMessage] = field(default_factory=list)
 
@@ -224,7 +219,7 @@ class _Account(Account):
     ) -> None:
         if not self.run or (self.has_ended and not calls):
             return
-        session_id, key, _ = self.run
+        session_id, key = self.run.session_id, str(self.run.key)
         status, cause = ("complete", "") if self.has_ended else ending(error)
         with suppress(NotFoundError):  # The session was deleted.
             run = repository.record_run(session_id, key, status=status, error=cause)
@@ -243,11 +238,11 @@ def _watched(update: Update, state: Any, new: _Account) -> Update:
     return update
 
 
-def _report_error(repository: Repository, run: _RunRef | None, error: BaseException) -> None:
+def _report_error(repository: Repository, run: Run | None, error: BaseException) -> None:
     status, cause = ending(error)
     with suppress(ChatLedgerError):  # The caller must see the first error.
         if run:
-            repository.record_run(run.session_id, run.key, status=status, error=cause)
+            repository.record_run(run.session_id, str(run.key), status=status, error=cause)
 
 
 def _keeper(
@@ -291,35 +286,34 @@ def _save_new(
         [session] = began_in  # A run goes on only where it began, and brings no deleted chat back.
     if is_asked or not run:
         run = _begin_run(repository, session, run)
-    update: dict[str, Any] = {"chatledger_run": None if status == "complete" else tuple(run)}
-    for draft in drafts:
-        draft.run_id = run.run_id
+    named = run.model_dump(include={"owner", "session_id", "run_id", "key", "name"})
+    update: dict[str, Any] = {"chatledger_run": None if status == "complete" else named}
     try:
         if drafts and last_id in ids and drafts[0].role == "assistant":
-            stored = _append_reply(repository, run.session_id, drafts.pop(0), after=last_position)
+            stored = _append_reply(repository, run, drafts.pop(0), after=last_position)
         if drafts:
-            stored = _append_input(repository, run.session_id, drafts)
+            stored = _append_input(repository, run, drafts)
     except ChatLedgerError as error:
         _report_error(repository, run, error)
         raise
     if new and new[-1].id:
         update["chatledger_saved"] = new[-1].id, stored.position, stored.session_id
     if status:
-        repository.record_run(run.session_id, run.key, status=status)
+        repository.record_run(run.session_id, str(run.key), status=status)
     return update
 
 
-def _begin_run(repository: Repository, session: int | str, earlier: _RunRef | None) -> _RunRef:
+def _begin_run(repository: Repository, session: int | str, earlier: Run | None) -> Run:
     """A new prompt also ends a run that was still waiting."""
     get = repository.get_or_create_session if isinstance(session, str) else repository.get_session
     session_id = get(session).session_id  # type: ignore[arg-type]
     if earlier and earlier.session_id == session_id:
         found = repository.list_runs(session_id, status=["running", "waiting"]).items
         if any(run.key == earlier.key for run in found):
-            repository.record_run(session_id, earlier.key, status="stopped")
+            repository.record_run(session_id, str(earlier.key), status="stopped")
     name = str(get_config().get("metadata", {}).get("lc_agent_name", ""))
     key = f"langchain/{secrets.token_hex(12)}"
-    return _RunRef(session_id, key, repository.record_run(session_id, key, name=name).run_id)
+    return repository.record_run(session_id, key, name=name)
 
 
 def _is_session(repository: Repository, session: int | str, session_id: int) -> bool:
@@ -328,33 +322,31 @@ def _is_session(repository: Repository, session: int | str, session_id: int) -> 
     return False
 
 
-def _append_reply(
-    repository: Repository, session: int | str, reply: Message, *, after: int
-) -> Message:
+def _append_reply(repository: Repository, run: Run, reply: Message, *, after: int) -> Message:
     """Store a reply, without its key if an older one holds that, as when it came from a cache."""
     with suppress(ConflictError):
-        [stored] = append(repository, session, [reply])
+        [stored] = _append(repository, run, [reply])
         if stored.position > after and not stored.deleted_at:
             return stored
-    return append(repository, session, [_anew(reply, reply.run_id)])[0]
+    return _append(repository, run, [reply.to_model()])[0]
 
 
-def _append_input(repository: Repository, session: int | str, drafts: list[Message]) -> Message:
+def _append_input(repository: Repository, run: Run, drafts: list[Message]) -> Message:
     """Store prompts and results, or a history that was sent again, and return the last."""
     try:
-        stored = append(repository, session, drafts)[-1]
+        stored = _append(repository, run, drafts)[-1]
     except ConflictError:
         # An earlier message has changed since it was saved, here or there: the store's stands.
         # The last one is what the model answers, so its conflict is the caller's to know.
-        append(repository, session, _unsaved(repository, session, drafts[:-1]))
-        [stored] = append(repository, session, drafts[-1:])
+        _append(repository, run, _unsaved(repository, run.session_id, drafts[:-1]))
+        [stored] = _append(repository, run, drafts[-1:])
     if stored.deleted_at and stored.role == "user":  # Asked again after a clear or a rewind.
-        [stored] = append(repository, session, [_anew(stored, drafts[-1].run_id)])
+        [stored] = _append(repository, run, [stored.to_model()])
     return stored
 
 
-def _anew(message: Message, run_id: int) -> Message:
-    return Message.from_model(message.to_model(), run_id=run_id)
+def _append(repository: Repository, run: Run, drafts: Sequence[Any]) -> list[Message]:
+    return repository.append(run.session_id, *drafts, run=run) if drafts else []
 
 
 def _unsaved(repository: Repository, session: int | str, drafts: list[Message]) -> list[Message]:

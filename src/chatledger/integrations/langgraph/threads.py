@@ -506,26 +506,30 @@ class Change:
     def commit(self) -> None:
         repository, memory = self._thread.repository, self._memory
         if self._drafts:
-            self._place_drafts()
-            new = [draft.message_id for draft in self._drafts if not draft.line]
+            run = self._run()
+            new = [draft.message_id for draft in self._drafts if not (run and run.parent_id)]
             state = self._state_with_line(self._thread.line.shown + new)
             # Another process may have stored the same messages under these ids. That must be a
             # conflict: taken for a repeat, this write would lose its state.
             note(self._drafts[0], write=self._thread.line.trail[-1])
             repository.append(
-                memory.session_id, *self._drafts, state=state, expected_version=memory.version
+                memory.session_id,
+                *self._drafts,
+                state=state,
+                run=run,
+                expected_version=memory.version,
             )
             memory.version += 1
-        if run := self._thread.invocation:
-            run.replies += self._replies
+        if invocation := self._thread.invocation:
+            invocation.replies += self._replies
             for row, message in self._recognised:
-                run.hold(row, duplicate(message))
+                invocation.hold(row, duplicate(message))
         if memory.line:
             self._arrange()
         if self._state:  # A redaction since it was packed must be a conflict.
             repository.set_state(memory.session_id, self._state, expected_version=memory.version)
 
-    def _place_drafts(self) -> None:
+    def _run(self) -> Run | None:
         """What is written outside any invocation is a run of its own."""
         thread = self._thread
         if not (thread.run or thread.is_import):
@@ -533,12 +537,7 @@ class Change:
             thread.run = thread.repository.record_run(
                 *place, status="complete", name="update_state"
             )
-        for draft in self._drafts:
-            draft.run_id = thread.run.run_id if thread.run else 0
-            if thread.is_nested:
-                draft.line = (
-                    draft.run_id if thread.run and thread.run.parent_id else draft.message_id
-                )
+        return thread.run
 
     def _arrange(self) -> None:
         line, memory = self._thread.line, self._memory
