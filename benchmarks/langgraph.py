@@ -1,4 +1,4 @@
-"""`ChatLedgerSaver` against LangGraph's `PostgresSaver`: bytes on disk, and the time of a turn."""
+"""`ChatLedgerSaver` against LangGraph's own savers: bytes on disk, and the time of a turn."""
 
 import base64
 import random
@@ -6,7 +6,10 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from pathlib import Path
 from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
+from time import process_time
 from typing import Any
 
 from sqlalchemy import URL
@@ -69,7 +72,43 @@ def _chats(lab: Lab) -> Iterator[dict[str, _Chat]]:
         yield {THEIRS: _Chat(theirs, url), OURS: _Chat(ChatLedgerSaver(repo), our_url)}
 
 
+def _deep_agents(lab: Lab) -> Table:
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    from langsmith import tracing_context
+
+    from benchmarks.team import play_turn, team
+    from chatledger.integrations.langgraph import ChatLedgerSaver
+
+    turns, seconds = lab.pick(20, quick=1), {"SqliteSaver": 0.0, OURS: 0.0}
+    with TemporaryDirectory() as folder, tracing_context(enabled=False):
+        files = [Path(folder, name) for name in seconds]
+        with (
+            SqliteSaver.from_conn_string(str(files[0])) as theirs,
+            Repository(f"sqlite:///{files[1]}") as repo,
+        ):
+            repo.upgrade()
+            agents = team(theirs, _PROSE), team(ChatLedgerSaver(repo), _PROSE)
+            for turn in range(turns + 1):  # By turns, so that both meet the same load.
+                for name, agent in zip(seconds, agents, strict=True):
+                    start = process_time()
+                    play_turn(agent, "deep", turn)
+                    seconds[name] += (process_time() - start) * bool(turn)  # The first warms up.
+        sizes = [file.stat().st_size / 1e6 for file in files]
+    times = [1000 * spent / turns for spent in seconds.values()]
+    return Table(
+        "A deepagents thread in SQLite",
+        ["", *seconds, "ratio"],
+        [
+            ["process CPU for a turn, in ms", *times, Ratio(times[1] / times[0], at_most=1)],
+            [f"file after {turns + 1} turns, in MB", *sizes, Ratio(sizes[1] / sizes[0])],
+        ],
+        "In a turn, a scripted lead runs two sub-agents side by side, each of which calls a tool."
+        " One call waits for approval and is edited. That is 13 messages, in two invocations.",
+    )
+
+
 async def run(lab: Lab) -> AsyncIterator[Table]:
+    yield _deep_agents(lab)
     if POSTGRES not in lab.servers:
         return
     marks, sizes, times = lab.pick([50, 200, 500], quick=[12]), [], []

@@ -9,7 +9,7 @@ from sqlalchemy import and_, select
 from chatledger.db.schema import messages, sessions
 from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import InvalidInputError, NotFoundError
-from chatledger.formats import repeats
+from chatledger.formats import claude_code, repeats
 from chatledger.formats.checkpoints import (
     CHECKPOINTS,
     CHUNKS,
@@ -71,6 +71,7 @@ class RedactionMethods(BaseRepository):
                 versions = _redact(scope, row, each, text)
                 first = min(versions, key=lambda version: version.message_id)
                 is_original = is_thread(scope, row.session_id) and _is_original(scope, first)
+                is_original |= claude_code.is_original(first)
                 for version in versions:
                     for other, copy in _copies(scope, version, in_threads=is_original):
                         _redact(scope, other, copy, text)
