@@ -51,10 +51,10 @@ def test_parallel_sub_agents_and_an_edited_approval(chats, async_chats, url, run
     totals = {one.name: (one.total_tokens, one.messages) for one in chats.usage(by="name")}
     assert totals == {name: (2 * tokens, 2) for name, tokens in TOKENS.items()}
 
-    assert main(["--url", url, "--owner", chats.owner, "show", "s"]) == 0
+    assert main(["show", "s", "--url", url, "--owner", chats.owner]) == 0
     pages = [capsys.readouterr().out]
     for kind in "markdown", "html", "chatledger":
-        chats.export_file(file := io.BytesIO(), "s", format=kind)
+        chats.export_file(file := io.BytesIO(), format=kind)
         pages.append(file.getvalue().decode())
     print(pages[0])
     for page in pages:

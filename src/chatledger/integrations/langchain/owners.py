@@ -9,10 +9,13 @@ is refused outright on a repository in which a middleware gives each run an owne
 """
 
 import weakref
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 from langgraph.channels import LastValue
+from langgraph.config import get_config
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from chatledger import AsyncRepository, InvalidInputError, Repository
 from chatledger.integrations.langchain.callback import ConversationKeeper
@@ -54,6 +57,9 @@ def refuse_other_owner(keeper: ConversationKeeper) -> None:
     _WANTED.set(None)
     for owner in wanted:
         if owner != keeper.repository.owner and (owner is not None or not keeper.repository.owner):
+            with suppress(RuntimeError):  # Outside any node.
+                if get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER) is keeper:
+                    refuse(keeper)  # The graph around this one has no guard.
             raise InvalidInputError(_KEEP_APART)
 
 
