@@ -24,7 +24,9 @@ SAID = [
 
 
 @pytest.mark.parametrize("mode", ["sync", "async, with the callback"])
-def test_parallel_sub_agents_and_an_edited_approval(chats, async_chats, url, run, capsys, mode):
+def test_parallel_sub_agents_and_an_edited_approval(
+    chats, async_chats, url, run, capsys, monkeypatch, mode
+):
     def ask(given):  # Each time in a worker that remembers nothing.
         if mode == "sync":
             return team(ChatLedgerSaver(chats)).invoke(given, THREAD)
@@ -51,11 +53,11 @@ def test_parallel_sub_agents_and_an_edited_approval(chats, async_chats, url, run
     totals = {one.name: (one.total_tokens, one.messages) for one in chats.usage(by="name")}
     assert totals == {name: (2 * tokens, 2) for name, tokens in TOKENS.items()}
 
-    assert main(["show", "s", "--url", url, "--owner", chats.owner]) == 0
+    monkeypatch.setenv("CHATLEDGER_URL", url)
+    assert main(["show", "s", "--owner", chats.owner]) == 0
     pages = [capsys.readouterr().out]
     for kind in "markdown", "html", "chatledger":
         chats.export_file(file := io.BytesIO(), format=kind)
         pages.append(file.getvalue().decode())
-    print(pages[0])
     for page in pages:
         assert [text for text in SAID if text not in page] == []
