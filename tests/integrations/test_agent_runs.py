@@ -14,6 +14,7 @@ import pytest
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from google import adk
 from google.adk.apps import App
+from google.adk.apps.app import EventsCompactionConfig
 from google.adk.tools import FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.genai.types import UserContent
@@ -57,8 +58,8 @@ def adk_agent(name, *replies, **options):
     return adk.Agent(name=name, model=ScriptedLlm(model=f"{name}-model", replies=parts), **options)
 
 
-async def adk_says(repository, agent, message="Hi"):
-    app = App(name="app", root_agent=agent, plugins=[ChatLedgerPlugin()])
+async def adk_says(repository, agent, message="Hi", **options):
+    app = App(name="app", root_agent=agent, plugins=[ChatLedgerPlugin()], **options)
     service = ChatLedgerSessionService(repository)
     runner = adk.Runner(app=app, session_service=service, auto_create_session=True)
     events = runner.run_async(user_id="ann", session_id="s", new_message=UserContent(message))
@@ -96,6 +97,16 @@ def test_adk_waits_for_a_confirmation_after_a_transfer(async_chats, chats, run):
     assert runs(chats) == [("boss", "", "", "complete"), ("expert", "boss", "c1", "complete")]
     assert chats.list_messages("s")[-1].text == written(chats, "expert")[-1] == "Wet."
     assert spent(chats) == {"boss": 12, "expert": 24}
+
+
+@pytest.mark.filterwarnings("ignore:.*EXPERIMENTAL")
+def test_adk_counts_a_summary_once_and_no_event_of_its_own(chats, run):
+    config = EventsCompactionConfig(compaction_interval=1, overlap_size=0)
+    agent = adk_agent("boss", "Done.", "A summary.")
+    agent.before_agent_callback = lambda callback_context: callback_context.state.update({"a": 1})
+    run(adk_says(chats, agent, events_compaction_config=config))
+    [total] = chats.usage()
+    assert (total.messages, total.total_tokens) == (2, 24)
 
 
 def test_adk_records_a_failure(chats, run):

@@ -62,7 +62,7 @@ from google.adk.platform.uuid import new_uuid
 from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
-from google.adk.tools import ToolContext
+from google.adk.tools.tool_context import ToolContext
 from google.genai.types import Content
 
 require_names(Session, "_storage_update_marker", extra="adk")
@@ -270,7 +270,7 @@ class ChatLedgerPlugin(BasePlugin):
         """Note the call, in case the tool runs an agent."""
         invocation = _invocations.get(id(tool_context.session))
         name, call_id = tool_context.agent_name, tool_context.function_call_id or ""
-        _caller.set(invocation and (invocation.report, invocation.runs.get(name), call_id))
+        _caller.set((invocation.report, invocation.runs.get(name), call_id) if invocation else None)
 
     async def after_tool_callback(self, **others: Any) -> None:
         """Forget the call."""

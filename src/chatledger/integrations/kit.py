@@ -304,12 +304,12 @@ def remembered(
     question and all after it, with or without the turns before.
     """
     known = _memory.of(repository, session)
-    if known and known.session and known.kind == kind:
+    if known and (then := known.session) and known.kind == kind:
         known = dataclasses.replace(known)  # Its version, as of before the read.
         with suppress(NotFoundError):
             rows = repository.list_messages(session, after=known.after)
             now = repository.get_session(session)  # Last, so that it vouches for those too.
-            same = known.session.session_id, known.session.created_at, known.version
+            same = then.session_id, then.created_at, known.version
             if (now.session_id, now.created_at, now.version) == same and _stand_alone(rows, known):
                 values = convert(rows)
                 _memory.put(repository, session, _extended(known, rows, values, convert))
@@ -408,7 +408,7 @@ class RunReport:
         key = f"{self.root.key}/{digest[:16]}"
         if known := next((run for run in self._open.values() if run.key == key), None):
             return known
-        place = {"name": name, "parent_id": parent.run_id, "call_id": call_id}
+        place: Json = {"name": name, "parent_id": parent.run_id, "call_id": call_id}
         run = await self._kept(lambda view: view.record_run(self._session, key, **place))
         return self._open.setdefault(run.run_id, run) if run else parent
 

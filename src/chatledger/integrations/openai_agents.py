@@ -515,7 +515,7 @@ class _Meter:
             self._spent.append(spent)
             return
         call = self._running.get(getattr(context, "tool_call_id", ""))
-        run = (call and call.run) or (self._report and self._report.named(agent.name))
+        run = (call and call.run) or (self._report.named(agent.name) if self._report else None)
         await self._spend(spent._replace(run=run))
 
     async def tool_begins(self, context: RunContextWrapper[Any], caller: str, tool: Tool) -> None:
@@ -539,11 +539,12 @@ class _Meter:
         called = [call for call in self._finished if call.agent]
         self._finished = []
         breakdown = Breakdown(several_requests=rest.pop("requests", 0) > 1)
-        spent = _Spent("", "", Usage(**rest, breakdown=breakdown), self._speaker)
+        usage = Usage.model_validate({**rest, "breakdown": breakdown})
+        spent = _Spent("", "", usage, self._speaker)
         if len(called) == 1 and (agent := called[0].agent):
             is_alone = not agent.handoffs and not any(map(_agent_of, agent.tools))
             model = _model_name(agent.model) if is_alone else ""
-            spent = _Spent(agent.name, model, spent.usage, called[0].run)
+            spent = _Spent(agent.name, model, usage, called[0].run)
         await self._spend(spent)
 
     async def _spend(self, spent: _Spent) -> None:
