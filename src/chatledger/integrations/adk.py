@@ -65,9 +65,16 @@ from google.adk.sessions.base_session_service import GetSessionConfig, ListSessi
 from google.adk.tools.tool_context import ToolContext
 from google.genai.types import Content
 
+from chatledger.integrations.adk_services import ChatLedgerArtifactService, ChatLedgerMemoryService
+
 require_names(Session, "_storage_update_marker", extra="adk")
 
-__all__ = ["ChatLedgerPlugin", "ChatLedgerSessionService"]
+__all__ = [
+    "ChatLedgerArtifactService",
+    "ChatLedgerMemoryService",
+    "ChatLedgerPlugin",
+    "ChatLedgerSessionService",
+]
 
 _NAME = "adk"
 _CLAIM = "adk/claim"
