@@ -75,6 +75,10 @@ class ChatLedgerMiddleware(AgentMiddleware[_State, Any, Any]):
     The session is the one whose key is the run's `thread_id`, unless `session` names another.
     It and `owner` may be functions of the run's `Runtime`. `types` goes to `encode`, and the
     other keywords, such as `max_tokens`, to `get_context`. List this middleware first.
+
+    The first write creates the session. A run whose session is purged or erased meanwhile raises
+    `NotFoundError`. A message's id is its key, so what is sent again is stored once. A prompt that
+    reuses an id with other text raises `ConflictError`; such a reply, as from a cache, is new.
     """
 
     def __init__(

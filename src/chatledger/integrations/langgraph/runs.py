@@ -149,6 +149,7 @@ def after_writes(
             if status == "failed" or track.status == "running":  # Its siblings are cancelled.
                 track.interrupts = {}
                 _report(thread, track, status, error=cause)
+    # The reply whose calls wait, or another call's result, may be stored after the interrupt.
     if track.interrupts and track.status != "failed":
         _report_waiting(thread, track)
 
@@ -158,15 +159,23 @@ def _report_waiting(thread: Thread, track: Track) -> None:
     assert thread.invocation
     children = [t for t in list(thread.invocation.tracks.values()) if t.parent is track]
     theirs = {one.id for t in children for raised in t.interrupts.values() for one in raised}
-    calls, ids = unanswered(thread.repository, _started(thread, track)), set[str]()
-    for (_, path), raised in track.interrupts.items():
-        for value in (one.value for one in raised if one.id not in theirs):
-            if isinstance(asked := dig(value, "action_requests"), list):
-                wanted = [(dig(one, "name"), dig(one, "args")) for one in asked]
-                ids |= {c for c, (n, a) in calls.items() if (n, arguments_object(a)) in wanted}
-            elif "push" in path:  # A tool has asked, as a `Send` to the tools' node.
-                ids |= calls.keys() - {child.call_id for child in children}
-    _report(thread, track, "waiting", waiting_for=[call for call in calls if call in ids])
+    own = [
+        (path, one.value)
+        for (_, path), raised in track.interrupts.items()
+        for one in raised
+        if one.id not in theirs
+    ]
+    calls = unanswered(thread.repository, _started(thread, track)) if own else {}
+    ids = set[str]()
+    for path, value in own:
+        if isinstance(asked := dig(value, "action_requests"), list):
+            wanted = [(dig(one, "name"), dig(one, "args")) for one in asked]
+            ids |= {c for c, (n, a) in calls.items() if (n, arguments_object(a)) in wanted}
+        elif "push" in path:  # A tool has asked, as a `Send` to the tools' node.
+            ids |= calls.keys() - {child.call_id for child in children}
+    waiting_for = [call for call in calls if call in ids]
+    if not track.run or (track.status, track.run.waiting_for) != ("waiting", waiting_for):
+        _report(thread, track, "waiting", waiting_for=waiting_for)
 
 
 def close(thread: Thread, calls: Sequence[Call], error: BaseException | None) -> None:

@@ -66,8 +66,12 @@ _LISTED_AT_ONCE = 10
 class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
     """Keeps a thread in the session whose key is its `thread_id`, with each message stored once.
 
-    The session's current line follows the state's `messages_key`. `serde` stores all that is not
-    a message. Recently used threads stay in memory, up to about `cache_size` bytes.
+    The session's current line follows the state's `messages_key`; without one, it has the graph's
+    messages as they came. `serde` stores all that is not a message. Recently used threads stay in
+    memory, up to about `cache_size` bytes, and each read checks that the session has not changed.
+
+    A `Repository` serves the sync methods and, in a thread, the async ones. An `AsyncRepository`
+    serves only those. A view from `using` or `transaction` cannot run a graph.
     """
 
     def __init__(
@@ -228,7 +232,10 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         await self._arun(_config(thread_id), _delete_thread)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        """Delete these runs' checkpoints. This reads the checkpoints of all the owner's threads."""
+        """Delete the checkpoints with these `run_id`s as metadata, and set their messages aside.
+
+        What a later state holds stays. This reads the checkpoints of all the owner's threads.
+        """
         runs = _ids(run_ids, "run_ids")
         for key in _session_keys(self._sync_repository()) if runs else ():
             self._run(_config(key), _delete_for_runs, runs)
@@ -259,7 +266,9 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
     def import_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
         """Copy a thread from another checkpointer, and return how many checkpoints were new.
 
-        Its replies keep their token counts, and are not spend.
+        Its replies keep their token counts, and are not spend. Messages get the times of their
+        checkpoints, and those that the middleware has stored in the session are used, not copied.
+        If one of its classes cannot be imported, this raises `FormatError` and copies nothing.
         """
         if not isinstance(source, BaseCheckpointSaver):
             raise InvalidInputError("`source` is the old checkpointer, opened as for a graph")
