@@ -1,4 +1,7 @@
+import io
+import itertools
 import socket
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -12,8 +15,9 @@ TOKENS = Usage(prompt_tokens=1000, completion_tokens=100)
 
 
 @pytest.fixture(autouse=True)
-def no_network(monkeypatch):
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a network call"))
+def no_network(request, monkeypatch):
+    if "url" not in request.fixturenames:
+        monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a network call"))
 
 
 def priced(model, usage=TOKENS, **options):
@@ -283,3 +287,33 @@ def test_what_pydantic_ai_keeps_of_a_breakdown():
         tools={"web_search": 2},
         other_models=[{"model": "", "prompt_tokens": 5, "completion_tokens": 3}],
     )
+
+
+@pytest.mark.parametrize("keys", [None, [b"k" * 32]], ids=["plain", "sealed"])
+def test_a_breakdown_stays_wherever_its_message_goes(connect, url, keys):
+    root = connect(url, price=price, **({"keys": keys} if keys else {}))
+    chats, other = (root.for_owner(uuid.uuid4().hex) for _ in range(2))
+    _, body, events = ADVISED
+    [reply] = anthropic.decode_response(body)
+    chats.create_session(key="s")
+    chats.append("s", ChatMessage(role="user", content="Tide?"), reply)
+    with chats.stream_message("s", format="anthropic") as stream:
+        for event in events:
+            stream.feed(event)
+    _, first, second = chats.list_messages("s")
+    chats.update_message("s", first.message_id, content="Seven.")
+    chats.redact_message("s", second.message_id)
+    chats.fork_session("s", key="fork")
+    chats.import_history(io.BytesIO(chats.export_history("s").to_json().encode()), key="file")
+    chats.export_file(backup := io.BytesIO(), format="chatledger")
+    other.import_file(io.BytesIO(backup.getvalue()), format="chatledger")
+    for view, key in itertools.product((chats, other), ("s", "fork", "file")):
+        kept = [(message.breakdown, message.cost) for message in view.list_messages(key)[1:]]
+        assert kept == [(reply.usage.breakdown, Decimal("0.0215"))] * 2
+
+
+def test_a_recorded_call_is_priced_by_its_breakdown(connect, url):
+    chats = connect(url, price=price).for_owner(uuid.uuid4().hex)
+    [reply] = anthropic.decode_response(CASES["one-hour cache"][0][1])
+    chats.record_usage(reply.usage, model=reply.model)
+    assert [total.cost for total in chats.usage()] == [Decimal("0.60")]

@@ -18,7 +18,15 @@ from chatledger.formats.shared.codec import (
     numbered_id,
     opening,
 )
-from chatledger.formats.shared.wire import Json, Losses, child, new_message, new_text, string
+from chatledger.formats.shared.wire import (
+    Json,
+    Losses,
+    child,
+    listed,
+    new_message,
+    new_text,
+    string,
+)
 from chatledger.models import ToolCall
 from chatledger.models.facts import dig
 from chatledger.models.messages import INSTRUCTION_ROLES
@@ -154,12 +162,8 @@ def fitted(steps: list[Step], wires: list[Json], api: Api, losses: Losses) -> li
     return sent
 
 
-def _blocks(wire: Json) -> list[Json]:
-    return content if isinstance(content := wire.get("content"), list) else []
-
-
 def _fit_blocks(wire: Json, step: Step, losses: Losses) -> None:
-    for index, block in enumerate(blocks := _blocks(wire)):
+    for index, block in enumerate(blocks := listed(wire, "content")):
         if url := dig(block, "file", "file_data"):
             blocks[index] = {"type": "document_url", "document_url": url}
         elif block.get("type") in ("file", "video_url"):
@@ -171,8 +175,8 @@ def _fit_blocks(wire: Json, step: Step, losses: Losses) -> None:
 
 def _move_thinking(wire: Json, step: Step) -> None:
     """Mistral's thinking is a block of the content. Other servers have a key for it."""
-    others = [block for block in _blocks(wire) if block.get("type") != "thinking"]
-    if len(others) < len(_blocks(wire)):
+    others = [block for block in listed(wire, "content") if block.get("type") != "thinking"]
+    if len(others) < len(listed(wire, "content")):
         wire["content"] = others or None
         wire.setdefault("reasoning_content", step.message.reasoning)
 
@@ -190,7 +194,7 @@ def _fit_reasoning(wire: Json, step: Step, api: Api, losses: Losses) -> None:
 
 
 def _fit_calls(wire: Json, step: Step, api: Api) -> None:
-    calls = wire.get("tool_calls") or []
+    calls = listed(wire, "tool_calls")
     for call in calls:
         if not api.gateway and (tool := call.pop("custom", None)):
             function = {"name": tool.get("name"), "arguments": tool.get("input")}
@@ -206,9 +210,9 @@ def _fit_calls(wire: Json, step: Step, api: Api) -> None:
 def _drop_unknown_keys(wire: Json, known: frozenset[str]) -> None:
     for key in wire.keys() - known:
         del wire[key]
-    for call in wire.get("tool_calls") or []:
+    for call in listed(wire, "tool_calls"):
         for key in call.keys() - {"id", "type", "function"}:
             del call[key]
-    for block in _blocks(wire):
+    for block in listed(wire, "content"):
         for key in block.keys() - {"type", block["type"]} if block.get("type") in _PLAIN else ():
             del block[key]

@@ -40,6 +40,7 @@ from chatledger.formats.shared.wire import (
     filled,
     from_json,
     legal_name,
+    listed,
     new_call,
     new_message,
     new_text,
@@ -446,13 +447,12 @@ def sources_of(text: str, candidate: Json) -> list[Source]:
         )
 
     # A chunk has one key, for its kind: web, maps, image or retrievedContext.
-    listed = _listed(grounding, "groundingChunks")
-    chunks = {i: camel(child(chunk, next(iter(chunk), ""))) for i, chunk in enumerate(listed)}
+    given = _listed(grounding, "groundingChunks")
+    chunks = {i: camel(child(chunk, next(iter(chunk), ""))) for i, chunk in enumerate(given)}
     cited = [
         (index, camel(child(support, "segment")))
         for support in _listed(grounding, "groundingSupports")
-        if isinstance(indexes := support.get("groundingChunkIndices"), list)
-        for index in indexes
+        for index in listed(support, "groundingChunkIndices")
         if isinstance(index, int) and index in chunks
     ]
     cited += [(index, {}) for index in sorted(chunks.keys() - dict(cited))]
@@ -462,8 +462,8 @@ def sources_of(text: str, candidate: Json) -> list[Source]:
 
 
 def _listed(wire: Json, *keys: str) -> list[Json]:
-    lists = (items for key in keys if isinstance(items := wire.get(key), list))
-    return [camel(item) if isinstance(item, dict) else {} for items in lists for item in items]
+    items = (item for key in keys for item in listed(wire, key))
+    return [camel(item) if isinstance(item, dict) else {} for item in items]
 
 
 # The lists in a candidate's metadata, of which each chunk has only the new items.
@@ -545,8 +545,7 @@ class ChunkAssembler(Assembler):
             for key in _CITING[name]:
                 so_far, new = gathered.setdefault(key, []), _listed(metadata, key)
                 so_far += new[len(so_far) :] if new[: len(so_far)] == so_far else new
-            if isinstance(queries := metadata.get("webSearchQueries"), list):
-                gathered.setdefault("webSearchQueries", []).extend(queries)
+            gathered.setdefault("webSearchQueries", []).extend(listed(metadata, "webSearchQueries"))
 
     def _add(self, part: Json) -> None:
         call = camel(child(camel(part), "functionCall"))

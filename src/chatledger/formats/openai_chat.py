@@ -24,6 +24,7 @@ from chatledger.formats.shared.wire import (
     children,
     filled,
     legal_name,
+    listed,
     new_call,
     new_message,
     new_text,
@@ -154,7 +155,7 @@ def _annotated(message: AnyMessage, annotations: object) -> list[Source]:
 
 def _listed_sources(body: Json, known: set[str]) -> list[Source]:
     """Perplexity and xAI list them beside the choices. A `[1]` in the text means the first."""
-    urls = listed if isinstance(listed := body.get("citations"), list) else []
+    urls = listed(body, "citations")
     titles = {string(r, "url"): string(r, "title") for r in children(body, "search_results")}
     ordered = dict.fromkeys(url for url in (*urls, *titles) if url and isinstance(url, str))
     return [Source(url=url, title=titles.get(url, "")) for url in ordered if url not in known]
@@ -204,8 +205,8 @@ def _decode_call(wire: Json) -> ToolCall:
 
 def _decode_pictures(wire: Json) -> list[ContentPart]:
     """OpenRouter and LiteLLM return what a model drew beside the content."""
-    images = wire.get("images")
-    if not isinstance(images, list) or any(dig(i, "type") != "image_url" for i in images):
+    images = listed(wire, "images")
+    if any(dig(i, "type") != "image_url" for i in images):
         return []
     pictures = [CODEC.decode_block(image) for image in images]
     for picture in pictures:
@@ -386,9 +387,7 @@ def _sources(message: AnyMessage) -> list[Source]:
 @tells("drawn_images")
 def _drawn_images(message: AnyMessage | ContentPart) -> list[str]:
     """Releases up to 0.2.0 stored them in the remainder."""
-    images = dig(message.extras, NAME, "keys", "images")
-    if not isinstance(images, list):
-        return []
+    images = listed(child(child(message.extras, NAME), "keys"), "images")
     return [url for image in images if isinstance(url := dig(image, "image_url", "url"), str)]
 
 

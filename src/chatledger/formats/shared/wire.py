@@ -101,10 +101,15 @@ def child(wire: Json, key: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def listed(wire: Json, key: str) -> list[Any]:
+    """The list at `key`, or an empty one."""
+    value = wire.get(key)
+    return value if isinstance(value, list) else []
+
+
 def children(wire: Json, key: str) -> list[Json]:
     """The objects in the list at `key`, if it is one."""
-    value = wire.get(key)
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return [item for item in listed(wire, key) if isinstance(item, dict)]
 
 
 def count(wire: Json, key: str) -> int:
