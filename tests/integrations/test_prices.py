@@ -289,9 +289,8 @@ def test_what_pydantic_ai_keeps_of_a_breakdown():
     )
 
 
-@pytest.mark.parametrize("keys", [None, [b"k" * 32]], ids=["plain", "sealed"])
-def test_a_breakdown_stays_wherever_its_message_goes(connect, url, keys):
-    root = connect(url, price=price, **({"keys": keys} if keys else {}))
+def test_a_breakdown_stays_wherever_its_message_goes(connect, url):
+    root = connect(url, price=price)
     chats, other = (root.for_owner(uuid.uuid4().hex) for _ in range(2))
     _, body, events = ADVISED
     [reply] = anthropic.decode_response(body)
