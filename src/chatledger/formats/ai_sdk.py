@@ -8,6 +8,7 @@ import base64
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, overload
 
@@ -54,6 +55,7 @@ from chatledger.models import (
     OpaquePart,
     ReasoningPart,
     Role,
+    Run,
     Source,
     TextPart,
     ToolCall,
@@ -61,7 +63,7 @@ from chatledger.models import (
 from chatledger.models.encoded import parse_data_url, to_data_url
 from chatledger.models.facts import tells
 from chatledger.models.media import references
-from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, AnyMessage
+from chatledger.models.messages import INSTRUCTION_ROLES, STOPPED, AnyMessage, with_approval
 
 NAME = "ai_sdk"
 
@@ -73,6 +75,7 @@ STEP = {"type": "step-start"}
 _SOURCES = ("source-url", "source-document")
 _ANY_FILE = "application/octet-stream"
 _DENIED = "The user did not allow this call."
+_BROKEN_OFF = ("stopped", "failed", "abandoned", "deleted")
 
 
 def decode(
@@ -100,6 +103,7 @@ def decode(
 def encode(
     messages: Iterable[AnyMessage],
     *,
+    runs: Iterable[Run] = (),
     instructions: bool = False,
     metadata: Describe | None = None,
     media_url: MediaUrl | None = None,
@@ -107,12 +111,15 @@ def encode(
 ) -> dict[str, Any]:
     """The UI messages, under `messages`. Each has the id of the first stored message in it.
 
-    System and developer messages are left out, unless `instructions` is set. `metadata` gives what
-    the browser may know of a message, and `media_url` the address of a `media_id`. What a browser
-    cannot show warns or, if `strict`, raises.
+    A reply whose run is among `runs` has that run's status in its metadata. System and developer
+    messages are left out, unless `instructions` is set. `metadata` gives what else the browser may
+    know of a message, and `media_url` the address of a `media_id`. What a browser cannot show warns
+    or, if `strict`, raises: a provider's own block, a file without an address, a result's media,
+    and a result without its call.
     """
     history, losses = list(map(_checked, messages)), Losses(NAME, strict)
     results = _results(history, losses)
+    statuses = {run.run_id: run.status for run in runs}
     wires: list[Json] = []
     for index, message in enumerate(history):
         if message.role == "tool" or (message.role in INSTRUCTION_ROLES and not instructions):
@@ -120,15 +127,34 @@ def encode(
         goes_on = bool(wires) and wires[-1]["role"] == message.role == "assistant"
         if not goes_on or notes(message, NAME).get("apart"):
             wires.append(_envelope(message, index, metadata))
-        parts = _encode_step(message, results.get(index, {}), media_url)
+        wire, run_id = wires[-1], getattr(message, "run_id", 0)
+        status = statuses.get(run_id, "")
+        parts = _encode_step(message, results.get(index, {}), media_url, status)
         if not all(parts):
             losses.add(index, "a provider's own block, or a file that has no address")
-        wires[-1]["parts"] += filter(None, parts)
+        wire["parts"] += filter(None, parts)
+        if run_id and message.role == "assistant":
+            wire["parts"] = _as_received(wire["parts"])
+            wire |= filled(metadata=child(wire, "metadata") | filled(status=status))
     for wire in wires:
         if not wire["parts"] and wire["role"] != "assistant":  # The SDK would refuse it.
             wire["parts"] = [{"type": "text", "text": ""}]
     losses.warn()
     return {"messages": wires}
+
+
+def _as_received(parts: list[Json]) -> list[Json]:
+    """A client keeps no transient data, and puts data in the place of the earlier with its id."""
+    kept: dict[object, Json] = {}
+    for place, part in enumerate(parts):
+        name = _is_data(part) and string(part, "id")
+        if not part.get("transient"):
+            kept[(part["type"], name) if name else place] = part
+    return list(kept.values())
+
+
+def _is_data(part: Json) -> bool:
+    return string(part, "type").startswith("data-")
 
 
 def _results(history: list[AnyMessage], losses: Losses) -> dict[int, dict[int, AnyMessage]]:
@@ -170,14 +196,18 @@ def _envelope(message: AnyMessage, index: int, describe: Describe | None) -> Jso
 
 
 def _encode_step(
-    message: AnyMessage, results: Mapping[int, AnyMessage], media_url: MediaUrl | None
+    message: AnyMessage,
+    results: Mapping[int, AnyMessage],
+    media_url: MediaUrl | None,
+    run_status: str = "",
 ) -> list[Json]:
     """A message's parts, given its results by their calls' places. An empty one is a loss."""
     status = message.status if isinstance(message, Message) else "complete"
     # A browser may run a call as soon as it sees one, so half of one is never shown.
-    calls = message.tool_calls if status == "complete" and message.role == "assistant" else []
-    tools = (_encode_call(call, results.get(place)) for place, call in enumerate(calls))
-    if message.role == "assistant" and NAME not in message.extras:
+    calls = message.calls_to_run if message.role == "assistant" else []
+    tools = (_encode_call(message, c, results.get(n), run_status) for n, c in enumerate(calls))
+    is_streamed = NAME not in message.extras or bool(getattr(message, "run_id", 0))
+    if message.role == "assistant" and is_streamed:
         # The layout that a stream of deltas gives, so that a reload changes nothing.
         state = "streaming" if status == "streaming" else "done"
         words = filled(reasoning=message.reasoning, text=message.text)
@@ -397,8 +427,25 @@ def _decode_call(wire: Json) -> tuple[ToolCall, ChatMessage | None]:
     return call, result
 
 
-def _encode_call(call: ToolCall, result: AnyMessage | None) -> Json:
+def _encode_call(
+    caller: AnyMessage, call: ToolCall, result: AnyMessage | None, run_status: str
+) -> Json:
     wire = restore(_write_call(call, result), notes(call, NAME))
+    # Some providers give the same id to calls in different replies.
+    approval: Json = {"id": f"{getattr(caller, 'message_id', 0)}:{call.id}"}
+    if call.approval == "denied":
+        approval |= {"approved": False} | filled(reason=call.approval_reason)
+        return without(wire, "errorText") | {"state": "output-denied", "approval": approval}
+    if not result:
+        is_lost = call.approval == "released" and run_status in ("complete", "waiting")
+        if call.approval == "lapsed":
+            return wire | {"state": "output-error", "errorText": "The call did not run."}
+        if is_lost or run_status in _BROKEN_OFF:
+            return wire | {"state": "output-error", "errorText": "The call was interrupted."}
+        if call.approval == "requested":
+            return wire | {"state": "approval-requested", "approval": approval}
+        if call.approval:
+            return wire | {"state": "approval-responded", "approval": approval | {"approved": True}}
     has_run = wire["state"] in ("output-available", "output-error")
     if has_run and child(wire, "approval").get("approved") is not True:
         wire.pop("approval", None)  # The request is out of date: a result was appended since.
@@ -442,6 +489,7 @@ _FINISH_REASONS = {"tool_calls": "tool-calls", "filtered": "content-filter"}
 _ENDS: dict[str, Json] = {
     "stopped": {"type": "abort"},
     "interrupted": {"type": "error", "errorText": "The reply failed."},
+    "failed": {"type": "error", "errorText": "The reply failed."},
     "abandoned": {"type": "error", "errorText": "The reply broke off."},
     "deleted": {"type": "error", "errorText": "The reply was deleted."},
 }
@@ -451,27 +499,43 @@ Item = Delta | AnyMessage
 
 @overload
 def encode_stream(
-    deltas: Iterable[Item], *, metadata: Describe | None = None, media_url: MediaUrl | None = None
+    deltas: Iterable[Item],
+    *,
+    earlier: Iterable[AnyMessage] = (),
+    shown: Json | None = None,
+    metadata: Describe | None = None,
+    media_url: MediaUrl | None = None,
 ) -> Iterator[str]: ...
 @overload
 def encode_stream(
     deltas: AsyncIterable[Item],
     *,
+    earlier: Iterable[AnyMessage] = (),
+    shown: Json | None = None,
     metadata: Describe | None = None,
     media_url: MediaUrl | None = None,
 ) -> AsyncIterator[str]: ...
 def encode_stream(
     deltas: Iterable[Item] | AsyncIterable[Item],
     *,
+    earlier: Iterable[AnyMessage] = (),
+    shown: Json | None = None,
     metadata: Describe | None = None,
     media_url: MediaUrl | None = None,
 ) -> Iterator[str] | AsyncIterator[str]:
-    """The body of a response with `HEADERS`, from what `follow_message` yields, sync or async.
+    """The body of a response with `HEADERS`, from `follow_run` or `follow_message`, sync or async.
 
-    In a turn of several steps, finished replies and tool results may stand among the deltas.
-    `metadata` and `media_url` are as in `encode`.
+    Follow from the start, with no cursor. A run's calls reach the browser's `onToolCall` only if
+    the run leaves them unanswered, and asks for no approval. `Run.error` is never sent.
+
+    Args:
+        deltas: Among those of `follow_message` may stand a turn's other replies and results.
+        earlier: The replies and results that the run goes on from, unless it asks a new question.
+        shown: The assistant's UI message that the browser has posted. Only what it lacks is sent.
+        metadata: As in `encode`.
+        media_url: As in `encode`.
     """
-    turn = _Turn(metadata, media_url)
+    turn = _Turn(metadata, media_url, list(earlier), _steps_of(shown or {}))
 
     def events(items: Iterable[Item]) -> Iterator[str]:
         for item in items:
@@ -493,74 +557,181 @@ def _event(chunk: Json) -> str:
     return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
 
 
+def _steps_of(wire: Json) -> list[dict[str, str]]:
+    """For each step of a UI message, the states of its calls by their ids."""
+    steps: list[dict[str, str]] = []
+    for part in objects(wire.get("parts", []), "parts"):
+        if part == STEP:
+            steps.append({})
+        elif steps and _is_call(part):
+            steps[-1][string(part, "toolCallId")] = string(part, "state")
+    return steps
+
+
+@dataclass
+class _Call:
+    caller: AnyMessage
+    call: ToolCall
+    shown: str  # Its state in the message that the browser has posted.
+    is_answered: bool = False
+
+    def chunks(self, result: AnyMessage | None, run_status: str = "") -> Iterator[Json]:
+        """What brings the call's part to the state that `encode` gives it."""
+        part = _encode_call(self.caller, self.call, result, run_status)
+        state, named = part["state"], {"toolCallId": self.call.id}
+        if state == self.shown:
+            return
+        if state == "input-available":
+            yield {"type": "tool-input-available", **_heading(part), "input": part.get("input", {})}
+        elif state in ("output-available", "output-error"):
+            yield {"type": f"tool-{state}", **named, **_only(part, "output", "errorText")}
+        # Version 6 has no chunk for a decision. Approving an approved call again does no harm.
+        elif "approval" in part and not self.shown.startswith("approval"):
+            approval_id = part["approval"].get("id", self.call.id)
+            yield {"type": "tool-approval-request", **named, "approvalId": approval_id}
+        if state == "output-denied":
+            yield {"type": "tool-output-denied", **named}
+
+
+def _heading(part: Json) -> Json:
+    name = part.get("toolName") or part["type"].removeprefix("tool-")
+    dynamic = filled(dynamic=part["type"] == "dynamic-tool")
+    return {"toolCallId": part["toolCallId"], "toolName": name, **dynamic}
+
+
+@dataclass
 class _Turn:
-    def __init__(self, describe: Describe | None, media_url: MediaUrl | None) -> None:
-        self._describe, self._media_url = describe, media_url
-        self._steps = 0
-        self._in_step = False
-        self._open: list[str] = []  # "text" and "reasoning", once the step has a part for them.
-        self._first: AnyMessage | None = None
-        self._followed = self._since = 0  # The latest followed reply, and the items after it.
-        self._closing: Json = {"type": "finish"}
+    """Turns what a follower yields into chunks."""
+
+    describe: Describe | None
+    media_url: MediaUrl | None
+    earlier: list[AnyMessage]
+    shown: list[dict[str, str]]
+    _run: Run | None = None
+    _steps: int = 0
+    _speaker: int | None = None  # The message whose step is open.
+    _open: list[str] = field(default_factory=list)  # "text" and "reasoning", once they have begun.
+    _calls: dict[str, _Call] = field(default_factory=dict)
+    _first: AnyMessage | None = None
+    _followed: int = 0  # The latest followed reply,
+    _since: int = 0  # and how many items have come after it.
+    _ending: str = "complete"
+    _reason: str = ""
 
     def add(self, item: Item) -> Iterator[Json]:
         self._since += 1
-        if isinstance(item, Delta):
+        if not isinstance(item, Delta):
+            yield from self._add_message(_checked(item))
+            return
+        self._run = item.run
+        if item.message_id or not item.run:
+            yield from self._catch_up()
             self._followed, self._since = item.message_id, 0
             yield from self._say(item.message_id, item.reasoning, item.text)
-            if item.end:
-                yield from self._end_step(item.message, item.end)
-        elif (message := _checked(item)).role == "tool":
-            keys = _outcome(message)
-            kind = f"tool-{keys.pop('state')}"
-            yield {"type": kind, "toolCallId": message.tool_call_id, **keys}
-        elif message.role == "assistant":
-            # The deltas had the words of all of a response's messages, but the calls of the first.
-            is_told = getattr(message, "key", None) == sequel_key(self._followed, self._since)
-            words = ("", "") if is_told else (message.reasoning, message.text)
-            yield from self._say(getattr(message, "message_id", 0), *words)
-            yield from self._end_step(message, getattr(message, "status", "complete"))
+        if item.end:
+            yield from self._catch_up()
+            yield from self._end_step(item.message)
+            self._ending = item.end
 
     def end(self) -> Iterator[str]:
-        if self._describe and isinstance(self._first, Message):
-            described = self._describe(self._first)
-            yield _event({"type": "message-metadata", "messageMetadata": described})
-        yield _event(self._closing)
+        chunks = [*self._leave_calls(self._run)] if self._run else []
+        described = {}
+        if self.describe and isinstance(self._first, Message):
+            described = self.describe(self._first)
+        if described := described | filled(status=self._run and self._steps and self._ending):
+            chunks.append({"type": "message-metadata", "messageMetadata": described})
+        is_stopped = (self._ending, self._reason) == ("interrupted", STOPPED)
+        reason = filled(finishReason=_FINISH_REASONS.get(self._reason, self._reason))
+        closing = _ENDS.get("stopped" if is_stopped else self._ending, {"type": "finish"} | reason)
+        yield from map(_event, [*chunks, closing])
         yield "data: [DONE]\n\n"
+
+    def _catch_up(self) -> Iterator[Json]:
+        earlier, self.earlier = self.earlier, []
+        for message in earlier:
+            yield from self._add_message(_checked(message))
+
+    def _add_message(self, message: AnyMessage) -> Iterator[Json]:
+        if message.role == "user":
+            self.earlier = []
+        elif message.role == "tool":
+            yield from self._catch_up()
+            yield from self._add_result(message)
+        elif message.role == "assistant":
+            yield from self._catch_up()
+            message_id = getattr(message, "message_id", 0)
+            # `follow_message` gives the words of all of a response's messages.
+            key = not self._run and sequel_key(self._followed, self._since)
+            is_told = self._speaker == message_id or getattr(message, "key", None) == key
+            words = ("", "") if is_told else (message.reasoning, message.text)
+            yield from self._say(message_id, *words)
+            yield from self._end_step(message)
+            self._ending = getattr(message, "status", "complete")
+
+    def _add_result(self, result: AnyMessage) -> Iterator[Json]:
+        if known := self._calls.get(result.tool_call_id):
+            known.is_answered = True
+            yield from known.chunks(result)
+        elif not (self._run or self._steps):  # The host knows that the browser has this call.
+            yield from _Call(result, ToolCall(id=result.tool_call_id), "").chunks(result)
+
+    def _leave_calls(self, run: Run) -> Iterator[Json]:
+        for known in self._calls.values():
+            if not known.is_answered:
+                if known.call.id in run.waiting_for:  # That came after its message was read.
+                    known.call = with_approval(known.call, "requested")
+                yield from known.chunks(None, self._ending)
 
     def _say(self, message_id: int, reasoning: str, text: str) -> Iterator[Json]:
         if not self._steps:
-            yield {"type": "start"} | filled(messageId=message_id and str(message_id))
-        if not self._in_step:
-            self._steps, self._in_step = self._steps + 1, True
-            yield {"type": "start-step"}
-        for kind, words in filled(reasoning=reasoning, text=text).items():
+            named = filled(messageId=message_id and str(message_id))
+            status = self._run and {"status": self._run.status}
+            yield {"type": "start"} | named | filled(messageMetadata=status)
+        if self._speaker != message_id:
+            yield from self._end_step(None)  # Its reply was deleted.
+            self._steps, self._speaker = self._steps + 1, message_id
+            yield from [{"type": "start-step"}] * self._is_new
+        for kind, words in filled(reasoning=reasoning, text=text).items() if self._is_new else ():
             if kind not in self._open:
                 self._open.append(kind)
                 yield self._chunk(kind, "start")
             yield self._chunk(kind, "delta") | {"delta": words}
 
+    @property
+    def _is_new(self) -> bool:
+        return self._steps > len(self.shown)
+
     def _chunk(self, kind: str, stage: str) -> Json:
         return {"type": f"{kind}-{stage}", "id": f"{kind}-{self._steps}"}
 
-    def _end_step(self, message: AnyMessage | None, end: str) -> Iterator[Json]:
+    def _end_step(self, message: AnyMessage | None) -> Iterator[Json]:
+        if self._speaker is None:
+            return
         yield from (self._chunk(kind, "end") for kind in self._open)
-        self._open, self._in_step, self._first = [], False, self._first or message
-        for part in _encode_step(_checked(message), {}, self._media_url) if message else ():
-            if _is_call(part):
-                name = part.get("toolName") or part["type"].removeprefix("tool-")
-                call = {"toolCallId": part["toolCallId"], "input": part.get("input", {})}
-                yield {"type": "tool-input-available", "toolName": name, **call}
-            elif part.get("type") == "file":
-                yield without(part, "filename")
-            elif part.get("type") in _SOURCES:
-                yield part
-        yield {"type": "finish-step"}
-        reason = getattr(message, "finish_reason", "")
-        finish = {"type": "finish"} | filled(finishReason=_FINISH_REASONS.get(reason, reason))
-        self._closing = _ENDS.get(
-            "stopped" if (end, reason) == ("interrupted", STOPPED) else end, finish
-        )
+        self._open, self._speaker, self._first = [], None, self._first or message
+        self._reason = message.finish_reason if message else ""
+        shown = {} if self._is_new else self.shown[self._steps - 1]
+        if message:
+            message = _checked(message)
+            for call in message.calls_to_run:
+                self._calls[call.id] = _Call(message, call, shown.get(call.id, ""))
+        if self._is_new:
+            for part in _encode_step(message, {}, self.media_url) if message else ():
+                yield from self._show(part)
+            yield {"type": "finish-step"}
+
+    def _show(self, part: Json) -> Iterator[Json]:
+        if _is_call(part) and self._run:
+            # This shows the call without offering it, which a replay would do a second time.
+            yield {"type": "tool-input-start", **_heading(part)}
+            whole = {"inputTextDelta": to_json(part.get("input", {}))}
+            yield {"type": "tool-input-delta", "toolCallId": part["toolCallId"], **whole}
+        elif _is_call(part):
+            yield {"type": "tool-input-available", **_heading(part), "input": part.get("input", {})}
+        elif part.get("type") == "file":
+            yield without(part, "filename")
+        elif part.get("type") in _SOURCES or _is_data(part):
+            yield part
 
 
 __all__ = ["HEADERS", "decode", "encode", "encode_stream"]
