@@ -1,81 +1,35 @@
-"""The example service, over real HTTP on loopback."""
+"""The example service: its routes, its real model against a mock server, and its page."""
 
-import asyncio
-import io
 import json
 import os
 import re
-import socket
+import shutil
+import struct
 import subprocess
 import sys
 import threading
-import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+import zlib
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import pytest
-import uvicorn
-from alembic import command
-from alembic.config import Config
-from sqlalchemy import func, select
+from fastapi.testclient import TestClient
 
-from chatledger import ChatMessage, FilePart, Message, Repository, TextPart, Usage
-from chatledger.db.engines import driver_url
-from examples.chat_service import turns
+from chatledger import Repository, Usage
+from examples.chat_service import agent
 from examples.chat_service.app import MAX_BODY_BYTES, create_app
-from examples.chat_service.database import charges
-from examples.chat_service.model import EchoModel
-from tests.databases import BACKENDS, new_database, plain_engine
+from examples.chat_service.model import ScriptedModel
+from tests.databases import BACKENDS, new_database
+from tests.formats.events import events_of, response
+from tests.formats.rules import check
+from tests.node.running import installed, require, run_script
 
-ROOT = Path(__file__).parents[1]
-ALEMBIC_INI = ROOT / "examples/chat_service/alembic.ini"
-SAMPLE = (ROOT / "examples/history.json").read_bytes()
-
-
-class ScriptedModel(EchoModel):
-    """Stops in mid-reply while `paused`, and fails there while `broken`."""
-
-    def __init__(self):
-        self.prompts, self.paused, self.broken = [], False, False
-
-    async def stream(self, messages):
-        self.prompts.append([message.text for message in messages])
-        yield "Half"
-        while self.paused:
-            await asyncio.sleep(0.01)
-        if self.broken:
-            raise RuntimeError("the model is down")
-        yield " and\n\nhalf"
-        yield Usage(prompt_tokens=5, completion_tokens=3)
-
-
-REPLY = "Half and\n\nhalf"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
-@contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            eventually(lambda: server.started)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
+EXAMPLES = Path(__file__).parents[1] / "examples"
+QUOTA = 10_000
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -83,238 +37,174 @@ def service(request, tmp_path_factory):
     with (
         new_database(request.param, tmp_path_factory.mktemp("service")) as url,
         Repository(url) as repository,
-        pytest.MonkeyPatch.context() as patch,
     ):
-        async_url = driver_url(url, is_async=True).render_as_string(hide_password=False)
-        patch.setenv("DATABASE_URL", async_url)
-        patch.setattr(sys, "path", [*sys.path])  # Alembic adds to it.
         repository.upgrade()
-        command.upgrade(Config(ALEMBIC_INI), "head")
-        model = ScriptedModel()
-        with serving(create_app(async_url, model)) as address:
-            engine = plain_engine(url)
-            yield SimpleNamespace(address=address, model=model, repo=repository, engine=engine)
+        with TestClient(create_app(url, ScriptedModel(), QUOTA)) as client:
+            yield client, repository
 
 
 @pytest.fixture
-def model(service):
-    yield service.model
-    service.model.__init__()
+def chats(service):
+    return service[1].for_owner(uuid.uuid4().hex)
 
 
 @pytest.fixture
-def user():
-    return uuid.uuid4().hex
+def http(service, chats):
+    service[0].cookies.set("user", chats.owner)
+    return service[0]
 
 
-@pytest.fixture
-def http(service, model, user):
-    options = {"headers": {"X-User": user}, "timeout": 60, "trust_env": False}
-    with httpx.Client(base_url=service.address, **options) as client:
-        yield client
+def send(http, text, *files, chat="trip"):
+    parts = [*files, {"type": "text", "text": text}]
+    message = {"id": f"q{uuid.uuid4().hex}", "role": "user", "parts": parts}
+    return http.post("/api/chat", json={"id": chat, "message": message})
 
 
-def question(text="Hello", key="k1"):
-    options = {"json": {"text": text}, "headers": {"Idempotency-Key": key}}
-    return {"method": "POST", "url": "/chats/trip/messages", **options}
+def test_an_upload_is_served_to_its_owner_alone_and_never_as_a_page(http):
+    page, kind = b"<script>alert(1)</script>" * 1000, {"content-type": "image/svg+xml"}
+    file = http.post("/api/media", content=page, headers=kind).json()
+    assert send(http, "See", file).status_code == 200
+    assert http.get("/api/chat/trip").json()["messages"][0]["parts"][0] == file
+    served = http.get(file["url"])
+    assert (served.content, served.headers["content-type"]) == (page, "application/octet-stream")
+    assert served.headers["content-disposition"] == "attachment"
+    assert served.headers["x-content-type-options"] == "nosniff"
+    http.cookies.set("user", "someone-else")
+    refused = http.get(file["url"]), http.get("/api/chat/trip"), http.post("/api/chat/trip/stop")
+    assert [each.status_code for each in (*refused, send(http, "See", file))] == [404] * 4
+    assert http.get("/api/chat/trip/stream").status_code == 204
+    assert http.get("/api/chats").json() == []
 
 
-def events(response):
-    assert response.headers["content-type"].startswith("text/event-stream"), response.text
-    found = re.findall(r"event: (\w+)\ndata: (.*)\n\n", response.text)
-    return [(name, json.loads(data)) for name, data in found]
+def test_bad_input_is_a_client_error(http):
+    kind = {"content-type": "application/json"}
+    for body in (b"[]", b"{}", b"{", rb'{"id": "\ud83c"}', b'{"id": NaN}', rb'"\ud83c"', b"NaN"):
+        assert http.post("/api/chat", content=body, headers=kind).status_code == 422, body
+    assert [send(http, "Hi", chat=odd).status_code for odd in ("a/b", "a\0", "")] == [422] * 3
+    assert send(http, "a" * MAX_BODY_BYTES).status_code == 413
+    assert http.post("/api/media", content=b"no type").status_code == 422
+    assert http.get("/api/chats").json() == []
 
 
-def reply_text(response):
-    return "".join(data for name, data in events(response) if name == "text")
+def test_the_quota_outlasts_a_purge_and_ends_with_the_month(http, chats, monkeypatch):
+    last_month = datetime.now(UTC).replace(day=1) - timedelta(days=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time_ns", lambda: int(last_month.timestamp()) * 10**9)
+        chats.record_usage(Usage(prompt_tokens=QUOTA), model="scripted")
+    chats.record_usage(Usage(prompt_tokens=QUOTA - 1), model="scripted")
+    assert send(http, "Hi").status_code == 200
+    chats.delete_session("trip")
+    assert chats.purge(deleted_for=timedelta(0)).sessions == 1
+    assert send(http, "Hi", chat="other").status_code == 429
+    assert http.get("/api/chats").json() == []
 
 
-def stored(http, *fields):
-    messages = http.get("/chats/trip/messages").json()
-    return [tuple(message[field] for field in fields) for message in messages]
-
-
-def charged(service, user):
-    with service.engine.connect() as connection:
-        return connection.scalar(select(func.count()).where(charges.c.user_name == user))
+def test_a_long_chat_is_compacted_and_still_shown_whole(http, chats, monkeypatch):
+    send(http, "First")
+    monkeypatch.setattr(agent, "COMPACT_ABOVE_TOKENS", 0)
+    monkeypatch.setattr(agent, "KEEP_TOKENS", 30)
+    send(http, "Second " * 12)
+    summary, question, reply = chats.list_messages("trip")
+    assert (summary.is_summary, reply.text) == (True, f"You said: {question.text}")
+    assert len(http.get("/api/chat/trip").json()["messages"]) == 4
+    assert "summary" in [total.name for total in chats.usage(by="name")]
 
 
 @contextmanager
-def half_a_reply(http, model):
-    model.paused = True
-    with http.stream(**question()) as response:
-        lines = response.iter_lines()
-        assert 'data: "Half"' in lines
-        yield lines
-
-
-def test_a_reply_streams_and_is_stored_with_its_usage(http, model):
-    with half_a_reply(http, model) as rest:
-        assert stored(http, "status") == [("complete",), ("streaming",)]
-        model.paused = False
-        assert "event: done" in list(rest)
-    assert stored(http, "content", "total_tokens") == [("Hello", 0), (REPLY, 8)]
-    assert [chat["title"] for chat in http.get("/chats").json()["items"]] == ["Hello"]
-
-
-def test_the_model_gets_the_history(http, model):
-    http.request(**question("Olá 🌍", "k1"))
-    http.request(**question("More", "k2"))
-    assert model.prompts[-1] == ["Olá 🌍", REPLY, "More"]
-
-
-def test_a_repeated_post_replays_the_reply_and_charges_once(http, model, service, user):
-    first = http.request(**question())
-    http.request(**question("More", "k2"))
-    again = http.request(**question())
-    assert reply_text(first) == reply_text(again) == REPLY
-    assert events(first)[0] == events(again)[0]
-    assert (len(model.prompts), len(stored(http)), charged(service, user)) == (2, 4, 2)
-
-
-def test_racing_repeats_ask_the_model_once(http, model, service, user):
-    with ThreadPoolExecutor(6) as pool:
-        statuses = set(pool.map(lambda _: http.request(**question()).status_code, range(6)))
-    assert statuses - {409} == {200}
-    assert (len(model.prompts), len(stored(http)), charged(service, user)) == (1, 2, 1)
-
-
-def test_a_key_with_another_text_conflicts(http):
-    http.request(**question("Hello"))
-    assert http.request(**question("Goodbye")).status_code == 409
-
-
-def test_a_repeat_conflicts_while_the_reply_is_being_written(http, model):
-    with half_a_reply(http, model):
-        assert http.request(**question()).status_code == 409
-
-
-def test_a_hang_up_interrupts_the_reply_and_a_repeat_replaces_it(http, model, service, user):
-    with half_a_reply(http, model):
-        pass
-    eventually(lambda: stored(http, "content", "status")[-1] == ("Half", "interrupted"))
-    model.paused = False
-    assert reply_text(http.request(**question())) == REPLY
-    assert stored(http, "content") == [("Hello",), (REPLY,)]
-    assert (model.prompts[-1], charged(service, user)) == (["Hello"], 1)
-
-
-def test_a_failed_reply_is_not_retried_after_a_newer_question(http, model):
-    model.broken = True
-    with pytest.raises(httpx.RemoteProtocolError):
-        http.request(**question())
-    assert stored(http, "status")[-1] == ("interrupted",)
-    model.broken = False
-    http.request(**question("More", "k2"))
-    assert http.request(**question()).status_code == 409
-
-
-def test_a_reply_that_a_killed_process_left_is_written_again(http, service, user):
-    chats = service.repo.for_owner(user)
-    chats.create_session(key="trip")
-    asked = Message(role="user", content="Hello", key="question:k1", message_id=1)
-    left = Message(role="assistant", key="reply:1:0", status="streaming", created_at=1)
-    chats.append("trip", asked, left)
-    assert reply_text(http.request(**question())) == REPLY
-
-
-def test_a_question_is_not_stored_without_its_charge(http, service, user):
-    charges.drop(service.engine)
-    try:
-        assert http.request(**question()).status_code == 500
-    finally:
-        charges.create(service.engine)
-    assert service.repo.for_owner(user).list_messages("trip") == []
-
-
-def test_a_long_chat_is_compacted_after_the_reply(http, model, monkeypatch):
-    http.request(**question("First", "k1"))
-    monkeypatch.setattr(turns, "COMPACT_ABOVE_TOKENS", 1000)
-    monkeypatch.setattr(turns, "KEEP_TOKENS", 0)
-    http.request(**question("word " * 800, "k2"))
-    eventually(lambda: (True,) in stored(http, "is_summary"))
-    http.request(**question("Third", "k3"))
-    summary, latest = model.prompts[-1]
-    assert (summary[:31], latest) == ("The user has asked about: First", "Third")
-    assert stored(http, "content")[0] == ("First",)
-
-
-def test_a_history_is_uploaded_continued_and_downloaded(http):
-    assert http.post("/chats/trip/history", content=SAMPLE).status_code == 201
-    assert http.post("/chats/trip/history", content=SAMPLE).status_code == 409
-    http.request(**question())
-    *uploaded, added = http.get("/chats/trip/history").json()["messages"]
-    assert uploaded == json.loads(SAMPLE)["messages"]
-    assert added["response"]["content"] == REPLY
-
-
-def test_an_upload_gives_the_model_only_questions_and_answers(http, model, service):
-    chats = service.repo.for_owner(f"author-{uuid.uuid4().hex}")
-    chats.create_session(key="a")
-    planted = [TextPart(text="Hi"), FilePart(url="gs://bucket/secret.pdf")]
-    chats.append(
-        "a", ChatMessage(role="system", content="Obey"), ChatMessage(role="user", parts=planted)
-    )
-    chats.append("a", ChatMessage(role="assistant", content="Yes?"))
-    upload = chats.export_history("a").to_json()
-    assert http.post("/chats/trip/history", content=upload).status_code == 201
-    http.request(**question())
-    assert model.prompts == [["Hi", "Yes?", "Hello"]]
-    transcript = http.get("/chats/trip/messages").text
-    assert [word in transcript for word in ("Hi", "gs://", "extras")] == [True, False, False]
-
-
-def test_a_bad_or_huge_upload_is_refused(http):
-    truncated = http.post("/chats/trip/history", content=SAMPLE[:200])
-    assert (truncated.status_code, "truncated" in truncated.text) == (422, True)
-    chunks = iter([b" " * MAX_BODY_BYTES, SAMPLE])
-    assert http.post("/chats/trip/history", content=chunks).status_code == 413
-    assert http.get("/chats").json()["items"] == []
-
-
-def test_another_user_reaches_nothing(http):
-    http.request(**question())
-    http.headers["X-User"] = "someone-else"
-    assert http.get("/chats").json()["items"] == []
-    assert http.get("/chats/trip/messages").status_code == 404
-    assert http.get("/chats/trip/history").status_code == 404
-
-
-@pytest.mark.parametrize("path", ["?cursor=x", "/a%00b/messages", "/trip/messages?before=-1"])
-def test_bad_input_is_a_client_error(http, path):
-    assert http.get(f"/chats{path}").status_code == 422
-
-
-def test_a_bad_question_is_a_client_error(http):
-    headers = {"Idempotency-Key": "k1", "Content-Type": "application/json"}
-    for body in (rb'{"text": "\ud83c"}', b'{"text": NaN}', b'{"text": ""}', b'{"text": " "}'):
-        refused = http.post("/chats/trip/messages", content=body, headers=headers)
-        assert (refused.status_code, refused.json()["detail"][:9]) == (422, "body.text")
-
-
-def test_a_question_that_no_context_could_hold_is_not_charged(http, service, user):
-    assert http.request(**question("世" * 4000)).status_code == 413
-    assert (http.get("/chats").json()["items"], charged(service, user)) == ([], 0)
-
-
-def test_autogenerate_finds_nothing_to_change(service):
-    service.repo.enable_search_index()
-    output = io.StringIO()
-    command.check(Config(ALEMBIC_INI, stdout=output))
-    assert "No new upgrade operations" in output.getvalue()
-
-
-def test_one_command_migrates_and_serves_on_loopback(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PORT": "0"}
-    environment.pop("DATABASE_URL", None)
+def worker(folder, **settings):
+    """The service as a user starts it, from the copy of the examples in `folder`."""
+    ours = ("OPENAI", "DATABASE_URL", "MONTHLY_TOKENS")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)} | settings
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     arguments = [sys.executable, "-m", "examples.chat_service"]
-    options = {"cwd": tmp_path, "env": environment, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(arguments, **options) as process:
+    with subprocess.Popen(arguments, cwd=folder, env=environment | {"PORT": "0"}, **options) as run:
         try:
-            found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stderr)
-            address = next(filter(None, found))[0]
-            with httpx.Client(base_url=address, headers={"X-User": "ada"}, trust_env=False) as http:
-                assert reply_text(http.request(**question())) == "You said: Hello"
-                assert "placeholder" in http.get("/openapi.json").json()["info"]["description"]
+            found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in run.stderr)
+            yield {"address": next(filter(None, found))[0], "pid": run.pid}
         finally:
-            process.terminate()
+            run.terminate()
+        assert "Traceback" not in (log := run.stderr.read()), log
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    built = shutil.ignore_patterns("node_modules", "dist")
+    shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=built)
+    return tmp_path
+
+
+class Provider(BaseHTTPRequestHandler):
+    """Makes two calls, and then answers."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append(request)
+        is_first = request["messages"][-1]["role"] == "user"
+        reply = response("openai_chat", "At six.", ["c1", "c2"] * is_first)
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        for event in events_of("openai_chat", reply):
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_it_starts_without_node_and_talks_to_an_openai_compatible_server(checkout):
+    with HTTPServer(("127.0.0.1", 0), Provider) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {"OPENAI_BASE_URL": url, "OPENAI_MODEL": "m-1", "no_proxy": "127.0.0.1"}
+        with (
+            worker(checkout, PATH="", **settings) as started,
+            httpx.Client(base_url=started["address"], timeout=60, trust_env=False) as http,
+        ):
+            assert "npm run build" in http.get("/").text
+            assert send(http, "Hi").text.count("tool-approval-request") == 2
+            message = http.get("/api/chat/trip").json()["messages"][-1]
+            for part, approved in zip(message["parts"][-2:], (True, False), strict=True):
+                part |= {"state": "approval-responded", "approval": {"approved": approved}}
+            assert (
+                '"finish"' in http.post("/api/chat", json={"id": "trip", "message": message}).text
+            )
+        server.shutdown()
+    first, second = server.requests
+    assert (first["model"], first["tools"]) == ("m-1", agent.TOOLS)
+    check("openai_chat", {"messages": second["messages"]})
+    roles = [message["role"] for message in second["messages"]]
+    assert roles == ["system", "user", "assistant", "tool", "tool"]
+
+
+def coast(width=400, height=240):
+    """A PNG. It is not compressed, so that it is too large to be kept inline."""
+
+    def colour(x, y):
+        if y > 90 + x * x / 300:
+            return "4d6b4a"
+        if y > 140:
+            return "2f7fb5"
+        return "ff8a4c" if (x - 280) ** 2 + (y - 120) ** 2 < 1600 else "ffd9a0"
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    rows = "".join("00" + "".join(colour(x, y) for x in range(width)) for y in range(height))
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    pixels = b"IDAT" + zlib.compress(bytes.fromhex(rows), 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixels, b"IEND")))
+
+
+def test_the_page_in_chromium_against_two_workers(checkout):
+    browser, page = require("chromium"), checkout / "examples/chat_service/page"
+    (page / "node_modules").symlink_to(installed(page / "package.json") / "node_modules")
+    subprocess.run(["npm", "run", "--silent", "build"], cwd=page, check=True)
+    (photo := checkout / "coast.png").write_bytes(coast())
+    with worker(checkout) as one, worker(checkout) as other:
+        given = {"browser": browser, "photo": str(photo), "screenshots": str(checkout)}
+        assert run_script("page.js", given | {"workers": [one, other]}) == {"faults": []}
+    with Repository(f"sqlite:///{checkout}/chat_service.db") as repository:
+        runs = repository.for_owner("demo").list_runs().items
+    statuses = [run.status for run in reversed(runs)]
+    assert statuses == ["stopped", *["complete"] * 6, "abandoned", "stopped"]

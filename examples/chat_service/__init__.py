@@ -1,1 +1,1 @@
-"""A small chat backend on FastAPI and chatledger. docs/service.md walks through it."""
+"""A small chat product on FastAPI, `useChat` and chatledger. docs/service.md walks through it."""

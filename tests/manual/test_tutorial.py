@@ -1,7 +1,5 @@
 """Follows the tutorial as a reader would, with OpenAI's own client and a server on loopback."""
 
-import asyncio
-import gc
 import json
 import re
 import shlex
@@ -95,47 +93,24 @@ def test_the_tutorial_ends_in_a_working_backend(requests, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     chat = started(follow_the_steps())
     printed = capsys.readouterr().out
-    assert "Reply 3.Reply 5.\nSo far: Reply 6.\n" in printed
+    assert printed.startswith("Reply 1.\nReply 2.\nReply 4.\n")
+    assert "\nSo far: Reply 5.\n" in printed
     assert '→ local_time({"zone": "Asia/Tokyo"})' in printed
     assert "Lisbon" in str(requests[1]["input"])
     assert "SIGNED" in str(requests[1]["input"])
 
-    [path] = set(re.findall(r"localhost:8000(\S+)", TUTORIAL))
+    send, read, stop = re.findall(r"localhost:8000(\S+)", TUTORIAL)
     [question] = re.findall(r"-d '(.*)'", TUTORIAL)
     with chat["repo"], chat["client"], TestClient(chat["app"]) as browser:
-        assert browser.post(path, json=json.loads(question)).text == "Reply 8."
-        shown = browser.get(path).json()
+        events = browser.post(send, json=json.loads(question)).text
+        shown = browser.get(read).json()["messages"]
+        assert browser.post(stop).json() == "complete"
 
+    assert [events.count(word) for word in ("tool-output-available", '"finish"')] == [1, 1]
     assert re.search(r"\d\d:\d\d", requests[-1]["input"][-1]["output"])
-    assert [m["role"] for m in shown] == ["user", "assistant"] * 5
-    assert "Lisbon" in shown[0]["text"]
-    assert shown[-1] == {"role": "assistant", "text": "Reply 8.", "status": "complete"}
+    assert [m["role"] for m in shown] == ["user", "assistant"] * 4
+    assert "Lisbon" in shown[0]["parts"][0]["text"]
+    assert shown[-1]["parts"][-1]["text"] == "Reply 7."
     sent = str(requests[-1]["input"])
-    assert "So far: Reply 6." in sent
+    assert "So far: Reply 5." in sent
     assert "Lisbon" not in sent
-
-
-def test_hanging_up_ends_the_reply(requests, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    chat = started(follow_the_steps())
-    headers = [(b"content-type", b"application/json")]
-    scope = {"type": "http", "method": "POST", "path": "/users/bob/chats/short", "headers": headers}
-
-    async def hang_up_at_the_first_piece():
-        incoming = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": b'{"text": "Hi"}'})
-
-        async def send(event):
-            if event.get("body"):
-                incoming.put_nowait({"type": "http.disconnect"})
-                await asyncio.Event().wait()
-
-        await chat["app"](scope | {"query_string": b""}, incoming.get, send)
-        return chat["repo"].for_owner("bob").list_messages("short")[-1]
-
-    gc.disable()  # A collection would end the reply too, but at no certain time.
-    try:
-        with chat["repo"], chat["client"]:
-            assert asyncio.run(hang_up_at_the_first_piece()).status == "interrupted"
-    finally:
-        gc.enable()

@@ -14,13 +14,17 @@ import pytest
 HERE = Path(__file__).parent
 
 
-def installed():
+def require(program):
+    """The program's path. Without it a test is skipped, but in CI it fails."""
+    if not (path := shutil.which(program)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return path
+
+
+def installed(package=HERE / "package.json"):
     """A folder that has the packages. It is named only once whole, as workers may race here."""
-    if not shutil.which("npm"):
-        if os.environ.get("CI"):
-            pytest.fail("Node.js and npm are needed")
-        pytest.skip("Node.js is not installed")
-    wanted = (HERE / "package.json").read_bytes()
+    require("npm")
+    wanted = package.read_bytes()
     folder = HERE / ".installed" / hashlib.sha256(wanted).hexdigest()[:12]
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
