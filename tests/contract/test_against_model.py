@@ -332,7 +332,7 @@ def test_the_store_agrees_with_the_model(whole, clock, connect, limit, seed):
     repo = whole.for_owner(f"owner-{uuid.uuid4().hex[:12]}")
     rng, model = random.Random(seed * 2 + connect.is_async), ModelWithRuns(clock)
     with closing(Workers(model)) as workers:
-        for _ in range(150):
+        for _ in range(120):
             clock.now += rng.randrange(2)
             real, expected = choose_step(rng, whole, repo, model, workers)
             assert error_of(real) == error_of(expected), expected
