@@ -253,3 +253,10 @@ def test_what_a_frameworks_reply_cites_is_read_from_its_notes():
         langchain.decode([lc.AIMessage(blocks)]),
     ):
         assert (reply.text, reply.sources) == (SENTENCE, CITED)
+
+
+@pytest.mark.parametrize("reply", REPLIES.values(), ids=REPLIES)
+def test_a_preview_joins_a_cited_sentence_however_it_was_stored(repo, reply):
+    repo.create_session(key="s")
+    repo.append("s", reply)
+    assert repo.list_previews().items[0].text == SENTENCE

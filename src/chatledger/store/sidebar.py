@@ -22,8 +22,10 @@ from sqlalchemy import (
     and_,
     bindparam,
     case,
+    cast,
     exists,
     func,
+    literal,
     literal_column,
     or_,
     select,
@@ -52,6 +54,7 @@ from chatledger.store.conditions import (
     starts_with,
 )
 from chatledger.store.methods import BaseRepository, Moment, PageSize, operation
+from chatledger.store.rows import by_id, fetch
 from chatledger.store.sessions import ZERO, opened, to_session
 
 _Key = tuple[Any, ...]  # Activity, id and owner.
@@ -259,7 +262,11 @@ def _read(scope: Scope, listed: Sequence[Session]) -> dict[tuple[str, int], tupl
             batches[owner, session_id][position].append(head)
     found = {}
     for owner, session_id, count, seq, head in rows:
-        if not seq:
+        if head and head.startswith(_WHOLE):
+            place = {"session": session_id, "wanted": int(head.removeprefix(_WHOLE))}
+            cited = fetch(replace(scope, owner=owner), by_id(False), load_media=False, **place)
+            found[owner, session_id] = cited[0].text[:_TEXT_LENGTH] if cited else "", count
+        elif not seq:
             replies = batches[owner, session_id]
             latest = replies[max(replies)] if replies else []
             found[owner, session_id] = _to_text(replace(scope, owner=owner), head, latest), count
@@ -289,7 +296,10 @@ def _statement(across: bool, sealed: bool) -> CompoundSelect[Any]:
     here = beside(messages, sessions)
     spoken = and_(VISIBLE, ON_LINE, _c.role.in_(["user", "assistant"]), ~_c.is_summary)
     head = func.coalesce(
-        _PARTS_HEAD, func.substr(_c.content, 1, SEALED_HEAD if sealed else _HEAD), type_=String
+        _CITED_ID,
+        _PARTS_HEAD,
+        func.substr(_c.content, 1, SEALED_HEAD if sealed else _HEAD),
+        type_=String,
     )
     in_batches = exists().where(beside(deltas, messages, "message_id"), is_text)
     latest = (
@@ -356,6 +366,14 @@ def _escaped(parts: Any) -> Any:
 
 
 _PARTS = AsText(_c.parts)
+# Releases up to 0.2.0 stored a cited passage in pieces, which only the whole message can join.
+# Its id then stands in for its head, behind a mark that no stored text starts with.
+_WHOLE = ESCAPE + "#"
+_IN_PIECES = (
+    column.contains('"citations":[{') & ~column.contains('"cited":[{')
+    for column in (_PARTS, AsText(_c.extras))
+)
+_CITED_ID = case((or_(*_IN_PIECES), literal(_WHOLE).concat(cast(_c.message_id, String))))
 _PARTS_HEAD = case(
     (_PARTS.contains('"type":"text"'), func.substr(_JoinedTexts(_escaped(_PARTS)), 1, _HEAD))
 )
