@@ -220,20 +220,22 @@ def test_an_encrypted_index_ranks_as_a_plain_scan_does_through_any_change(
 
 def test_a_message_that_is_moved_leaves_its_old_neighbours(searching_repo):
     repo = searching_repo
-    first, *rest = chat(repo, "kite", *"1234")
+    first, *_ = chat(repo, "kite", *"1234")
+    repo.arrange_messages("chat", aside=[first.message_id])
     repo.update_index()
-    repo.arrange_messages("chat", [m.message_id for m in (*rest, first)])
+    repo.arrange_messages("chat", [first.message_id])
+    repo.update_index()
     assert recalled(repo, "kite") == ["kite", "4", "3"]
 
 
 def test_a_reader_catches_up_once_it_has_read_much(root, empty_url):
     root.enable_search_index()
-    for read in root.search, root.recall:
-        chat(root, "tide", key=read.__name__)
-        read("tide")
-        root.append(read.__name__, *[user("tide")] * 100)
+    for name in "search", "recall":
+        chat(root, "tide", key=name)
+        (read := getattr(root, name))("tide")
+        root.append(name, *[user("tide")] * 100)
         with root.transaction() as joined:
-            getattr(joined, read.__name__)("tide")
+            getattr(joined, name)("tide")
         behind = "SELECT count(*) FROM chatledger_sessions WHERE indexed_through = 0"
         assert execute(empty_url, behind) == [(1,)]
         read("tide")
