@@ -106,6 +106,15 @@ def test_a_subagent_may_come_first_and_come_again_after_a_delete(store, chats, r
         run(store.delete(SUB_KEY))
 
 
+def test_a_title_that_is_said_again_does_not_undo_the_hosts(filled, chats, run):
+    chats.update_session(CHAT, title="Mine", metadata={"pinned": True})
+    run(filled.append(KEY, [{"type": "ai-title", "aiTitle": "Porto"}]))
+    assert chats.get_session(CHAT).title == "Mine"
+    run(sdk.rename_session_via_store(filled, SESSION, "Theirs", t.FOLDER))
+    assert chats.get_session(CHAT).title == "Theirs"
+    assert len(run(filled.list_sessions(PROJECT))) == 1
+
+
 def test_a_deleted_id_may_be_used_again(filled, run):
     run(filled.delete(KEY))
     run(filled.append(KEY, t.main()[:2]))

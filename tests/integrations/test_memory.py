@@ -18,9 +18,12 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 
 from chatledger import Embedder, InvalidInputError, Repository
-from chatledger.integrations.adk import ChatLedgerSessionService
-from chatledger.integrations.adk_services import ChatLedgerArtifactService, ChatLedgerMemoryService
-from chatledger.integrations.langgraph.memory import ChatLedgerMemoryStore
+from chatledger.integrations.adk import (
+    ChatLedgerArtifactService,
+    ChatLedgerMemoryService,
+    ChatLedgerSessionService,
+)
+from chatledger.integrations.langgraph import ChatLedgerMemoryStore
 from tests.dumps import raw_dump
 
 ANN = {"app_name": "trips", "user_id": "ann"}

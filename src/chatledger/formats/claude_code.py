@@ -236,9 +236,9 @@ class Plan:
                 self._point(name, self.state[name], "lastPrompt", prompt)
         if not self._subpath:
             own["is_named"] = own.get("is_named") or bool(string(entry, "customTitle"))
-            self.title = (
-                string(entry, "customTitle" if own["is_named"] else "aiTitle") or self.title
-            )
+            title = string(entry, "customTitle" if own["is_named"] else "aiTitle")
+            if title and own.get("title") != _digest(title):  # A repeat must not undo the host's.
+                self.title, own["title"] = title, _digest(title)
 
     def _link_queue(self, prompt: Message) -> None:
         queued = self._own["queued"]

@@ -224,7 +224,8 @@ class _Batch:
 
     def _scores(self, items: Json, query: Sequence[float]) -> dict[str, float]:
         """The cosine of each item's best text. One that this model has not embedded catches up."""
-        stored, scores = self._repository.get_state(None, *map(_vectors_of, items)), {}
+        stored = self._repository.get_state(None, *map(_vectors_of, items))
+        scores: dict[str, float] = {}
         for name, item in items.items():
             vectors = stored.get(_vectors_of(name), {}).get(self._model)
             if not vectors and (texts := self._texts(item["value"], item["index"])):
