@@ -23,13 +23,13 @@ from chatledger import (
     ToolCall,
 )
 from chatledger.db import schema as tables
-from chatledger.models.messages import PART_TYPES
+from chatledger.models.messages import PART_TYPES, Breakdown
 from chatledger.transfer import backups as backup
 from tests.databases import BACKENDS, new_database, plain_engine
 from tests.transfer.samples import counts, exported, jsonl, restored, texts, zipped
 
 # As each version wrote them. Never edit these: add samples for each new version.
-EVERY_FIELD = [Path(__file__).with_name(f"backup_version_{n}.jsonl").read_bytes() for n in (1, 2)]
+EVERY_FIELD = [Path(__file__).with_name(f"backup_version_{n}.jsonl").read_bytes() for n in (1, 2, 3)]
 VERSION_1 = b"""{"chatledger_backup":1,"owners":1}
 {"session":{"session_id":7,"owner":"ada","key":"k","title":"T","metadata":{"a":1},"version":3,\
 "created_at":5,"updated_at":9,"activity":9001,"last_position":2,"last_message_id":12,\
@@ -76,15 +76,15 @@ def fill(repo):
 
 
 def kept(table):
-    """A restore counts as a write, and what a summary keeps active is worked out when needed."""
-    return [column for column in table.c if column.name not in ("written_at", "kept_through")]
+    """A restore counts as a write."""
+    return [column for column in table.c if column.name != "written_at"]
 
 
 def rows(url):
     with plain_engine(url).connect() as connection:
         return [
             connection.execute(select(*kept(table)).order_by(*table.primary_key)).all()
-            for table in (tables.sessions, tables.messages, tables.asides, tables.state)
+            for table in (tables.sessions, tables.messages, tables.asides, tables.state, tables.spend)
         ]
 
 
@@ -126,12 +126,20 @@ def test_version_1_is_read(local):
     )
 
 
-@pytest.mark.parametrize("sample", EVERY_FIELD, ids=["version 1", "version 2"])
+@pytest.mark.parametrize("sample", EVERY_FIELD, ids=["version 1", "version 2", "version 3"])
 def test_every_field_is_read_and_written(repo, sample):
     repo.import_file(io.BytesIO(sample), format="chatledger")
     expected = sample.replace(b'"ada"', json.dumps(repo.owner).encode())
     written = exported(repo, "chatledger").splitlines()
     assert list(map(json.loads, written[1:])) == list(map(json.loads, expected.splitlines()[1:]))
+
+
+def test_what_an_old_backup_counted_stays_counted_once(repo):
+    counted = EVERY_FIELD[1].replace(b'"inherited":true,', b"")
+    for _ in range(2):
+        repo.import_file(io.BytesIO(counted), format="chatledger")
+        repo.purge_session(7)
+    assert [(t.messages, t.total_tokens, t.cost) for t in repo.usage()] == [(1, 50, 0.25)]
 
 
 def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
@@ -140,7 +148,11 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
     assert lines["chatledger_backup"] == backup.VERSION
     assert {*lines["aside"], "owner", "session_id"} == set(tables.asides.c.keys())
     assert {*session, "indexed", "indexed_through", "written_at"} == set(tables.sessions.c.keys())
-    assert {*message, "owner", "session_id"} == {*Message.model_fields, "tiebreak"} - {"variants"}
+    assert {*lines["run"], "owner", "session_id"} == set(tables.runs.c.keys())
+    assert {*lines["spend"], "owner", "day", "fold"} == set(tables.spend.c.keys())
+    stored = {*Message.model_fields, "tiebreak", "kept_through"} - {"variants"}
+    assert {*message, "owner", "session_id"} == stored
+    assert set(message["breakdown"]) == set(Breakdown.model_fields)
     pieces = [*message["parts"], *message["tool_calls"]]
     by_reference = {"media_id", "size"}  # A backup holds the bytes.
     fields = [kind.model_fields.keys() - by_reference for kind in (*PART_TYPES, ToolCall)]
@@ -156,8 +168,8 @@ def test_an_owner_with_only_state_is_saved_and_a_restore_keeps_newer_values(loca
 
 
 def test_a_later_version_is_refused(local):
-    with pytest.raises(FormatError, match="version 3 needs a later chatledger"):
-        local.import_file(jsonl({"chatledger_backup": 3}), format="chatledger")
+    with pytest.raises(FormatError, match="version 4 needs a later chatledger"):
+        local.import_file(jsonl({"chatledger_backup": 4}), format="chatledger")
 
 
 def test_several_owners_need_all_owners(local):

@@ -1,13 +1,17 @@
 """`search` and `usage`."""
 
+import csv
 import re
+import sys
 from decimal import MAX_PREC, Decimal, localcontext
 from enum import StrEnum
+from math import ceil
 from typing import Annotated
 
 import typer
 from rich.padding import Padding
 from rich.table import Column
+from rich.text import Text
 
 from chatledger import SearchHit, UsageTotal
 from chatledger.cli.invocation import (
@@ -43,12 +47,23 @@ _COUNTS = {
     "Reasoning": "reasoning_tokens",
     "Total": "total_tokens",
 }
-_GROUPS = {"Owner": "owner", "Session": "session_id", "Model": "model", "Day": "day"}
+_GROUPS = {
+    "Owner": "owner",
+    "Session": "session_id",
+    "Run": "run_id",
+    "Name": "name",
+    "Model": "model",
+    "Day": "day",
+}
+# What a spreadsheet takes for a formula's start, also behind a separator of another locale's CSV.
+_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[-=+@\uff1d\uff0b\uff0d\uff20])")
 
 
 class Grouping(StrEnum):
     owner = "owner"
     session = "session"
+    run = "run"
+    name_ = "name"
     model = "model"
     day = "day"
 
@@ -133,9 +148,12 @@ def usage(
     until: Until = None,
     all_owners: AllOwners = False,
     owner_prefix: OwnerPrefix = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV, for a spreadsheet.")] = False,
 ) -> None:
     """Sum the tokens spent, and their cost."""
     run = invocation(context)
+    if as_csv and run.json:
+        raise UsageError("give --csv or --json, not both")
     across = "--all-owners" if all_owners else owner_prefix is not None and "--owner-prefix"
     if session is not None and across:
         raise UsageError(f"give SESSION or {across}, not both")
@@ -149,10 +167,35 @@ def usage(
     )
     if run.json:
         print_json(totals)
+    elif as_csv:
+        _print_csv(totals)
     elif totals:
         _print_totals(totals, with_owner=bool(across) or by == [Grouping.owner])
     else:
         note("No tokens were counted.")
+
+
+def _print_csv(totals: list[UsageTotal]) -> None:
+    groups = [field for field in _GROUPS.values() if totals and getattr(totals[0], field) is not None]
+    fields = [*groups, *_COUNTS.values(), "cost", "unpriced", "estimated"]
+    rows = ([_cell(getattr(total, field)) for field in fields] for total in totals)
+    csv.writer(sys.stdout, lineterminator="\n").writerows([fields, *rows])
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return _FORMULA.sub(r"\1'", line(value).plain)
+    return f"{value:f}" if isinstance(value, Decimal) else value
+
+
+def _print_bars(totals: list[UsageTotal], labels: list[list[Text]]) -> None:
+    """Of the costs or, where one is unknown, of the tokens."""
+    by_cost = all(total.cost is not None for total in totals)
+    sizes = [float(total.cost or 0) if by_cost else total.total_tokens for total in totals]
+    block, scale = "█" if out.encoding.startswith("utf") else "#", max(sizes) or 1
+    bars = (Text(block * ceil(size / scale * (out.width // 2)), "green") for size in sizes)
+    columns = {"": Column(style="cyan"), "Cost" if by_cost else "Tokens": Column(no_wrap=True)}
+    print_table(columns, zip(map(Text(" ").join, labels), bars, strict=False))
 
 
 def _print_totals(totals: list[UsageTotal], with_owner: bool) -> None:
@@ -168,11 +211,15 @@ def _print_totals(totals: list[UsageTotal], with_owner: bool) -> None:
         + [line(figure) for header, figure in _figures([total]).items() if header in headers]
         for total in totals
     ]
+    columns = {header: Column(style="cyan") for header in groups}
+    columns |= {header: Column(justify="right", no_wrap=True) for header in headers}
     if len(rows) > 1:
         last = ["All", *[""] * (len(groups) - 1), *(sums[header] for header in headers)]
         rows.append([line(cell, "bold") for cell in last])
-    columns = {header: Column(style="cyan") for header in groups}
-    print_table(columns | {h: Column(justify="right", no_wrap=True) for h in headers}, rows)
+    print_table(columns, rows)
+    if len(totals) > 1 and out.is_terminal:
+        say()
+        _print_bars(totals, [row[: len(groups)] for row in rows])
 
 
 def _figures(totals: list[UsageTotal]) -> dict[str, str]:
@@ -181,5 +228,5 @@ def _figures(totals: list[UsageTotal]) -> dict[str, str]:
     with localcontext(prec=MAX_PREC):
         cost = dollars(sum(costs, Decimal())) if costs else ""
     counts = {h: sum(getattr(total, field) for total in totals) for h, field in _COUNTS.items()}
-    unpriced = sum(total.unpriced for total in totals)
-    return {h: f"{n:,}" for h, n in counts.items()} | {"Cost": cost, "Unpriced": f"{unpriced:,}"}
+    doubts = {h: sum(getattr(t, h.lower()) for t in totals) for h in ("Unpriced", "Estimated")}
+    return {h: n if isinstance(n, str) else f"{n:,}" for h, n in (counts | {"Cost": cost} | doubts).items()}

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from chatledger.db.schema import asides
+from sqlalchemy import select
+
+from chatledger.db.schema import asides, messages
 from chatledger.db.scope import Scope
 from chatledger.errors import ConflictError
 from chatledger.models import Session
@@ -20,7 +22,7 @@ from chatledger.models.messages import (
     has_references,
     without_pending_approvals,
 )
-from chatledger.store.conditions import ON_LINE, VISIBLE, Condition, after, of_session
+from chatledger.store.conditions import ON_LINE, ORDER, VISIBLE, Condition, Place, after, of_session
 from chatledger.store.media import lock_media, with_media
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, writes
 from chatledger.store.retention import is_referred_to, remove_session
@@ -33,11 +35,13 @@ from chatledger.store.rows import (
     outlines,
     pages,
     place_of,
+    set_columns,
 )
 from chatledger.store.runs import put_runs, read_runs
 from chatledger.store.sessions import (
     SessionRow,
     check_version,
+    current_read,
     insert_session,
     lock_session,
     record_write,
@@ -94,6 +98,7 @@ class CopyMethods(BaseRepository):
             edited_through=source.edited_through,
         )
         last_id = fork.last_message_id + copy_messages(scope, scope, fork, *copied, as_fork=True)
+        put_kept(scope, fork.session_id, read_kept(scope, source, locked=True))
         stamp = reopen(scope, fork, end) if end else fork.compacted_at
         return to_session(record_write(scope, fork, last_message_id=last_id, compacted_at=stamp))
 
@@ -127,6 +132,7 @@ class CopyMethods(BaseRepository):
             moved = insert_session(target, to_session({**row._mapping, "key": key or row.key}))
             lock_media(source, session_id)
             copy_messages(source, target, moved, of_session(session_id))
+            put_kept(target, session_id, read_kept(source, row, locked=True))
             put_asides(target, session_id, read_asides(source, session_id, locked=True))
             put_runs(target, session_id, read_runs(source, session_id, locked=True))
             for values in state_pages(source, session_id):
@@ -148,6 +154,20 @@ def put_asides(scope: Scope, session_id: int, found: Sequence[Mapping[str, int]]
         scope.connection.execute(
             scope.dialect.upsert(asides), rows, execution_options=scope.options
         )
+
+
+def read_kept(scope: Scope, row: SessionRow, *, locked: bool) -> dict[Place, int]:
+    """The summaries' `kept_through`, which is no field of a `Message`, by their places."""
+    kept = messages.c.kept_through
+    query = select(*ORDER, kept).where(of_session(row.session_id), kept.is_not(None))
+    found = scope.execute(current_read(scope, query, locked)) if row.compacted_at else ()
+    return {(position, tiebreak): through for position, tiebreak, through in found}
+
+
+def put_kept(scope: Scope, session_id: int, kept: Mapping[Place, int]) -> None:
+    for place, through in kept.items():
+        there = (column == value for column, value in zip(ORDER, place, strict=True))
+        set_columns(scope, of_session(session_id), *there, kept_through=through)
 
 
 def state_pages(scope: Scope, session_id: int) -> Iterator[dict[str, Any]]:

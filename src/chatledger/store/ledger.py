@@ -39,7 +39,14 @@ from chatledger.errors import ChatLedgerWarning
 from chatledger.models import ChatMessage, Message, Usage
 from chatledger.models.messages import EXACT, MAX_INT64, MAX_KEY_LENGTH, has_usage
 from chatledger.store import rows
-from chatledger.store.conditions import ACTIVE, NEWEST_FIRST, VISIBLE, Condition, of_session
+from chatledger.store.conditions import (
+    ACTIVE,
+    NEWEST_FIRST,
+    VISIBLE,
+    Condition,
+    of_session,
+    precedes,
+)
 
 Entry = dict[str, Any]  # A row of `spend`, without its owner.
 Said = Sequence[Message]  # What one response decodes to.
@@ -323,6 +330,33 @@ def read_entries(scope: Scope, *which: Condition, locked: bool = False) -> list[
     """A page of the owner's entries, in the order of their keys."""
     query = select(spend).where(owned(spend), *which).order_by(*spend.primary_key).limit(PAGE_SIZE)
     return [row._asdict() for row in scope.execute(query.with_for_update() if locked else query)]
+
+
+def entry_pages(scope: Scope, *which: Condition) -> Iterator[list[Entry]]:
+    later: list[Condition] = []
+    while page := read_entries(scope, *which, *later):
+        yield page
+        last = page[-1]["session_id"], page[-1]["entry_id"]
+        later = [precedes(last, (_s.session_id, _s.entry_id))]
+
+
+def receipt_pages(scope: Scope) -> Iterator[list[int]]:
+    number, last = receipts.c.receipt, -1
+    query = select(number).where(owned(receipts)).order_by(number).limit(PAGE_SIZE)
+    while page := scope.scalars(query.where(number > last)):
+        yield page
+        last = page[-1]
+
+
+def ledger_owners(scope: Scope, all_owners: bool) -> set[str]:
+    """Those who have something in the ledger."""
+    found: set[str] = set()
+    for table in spend, receipts:
+        query = select(table.c.owner)
+        found.update(
+            scope.scalars(query.distinct() if all_owners else query.where(owned(table)).limit(1))
+        )
+    return found
 
 
 def bequeath(scope: Scope, heir: str) -> bool:

@@ -556,10 +556,11 @@ def find_run(scope: Scope, session_id: int, run_id: int, locked: bool = True) ->
 
 
 def _latest(scope: Scope, session: int | str, run_id: int | None) -> Any:
-    """That run of a session that is not deleted, or its latest that has no parent."""
+    """That run of a session that is not deleted, or else the one in hand, or the latest root."""
     here = in_session(runs, live_session_id(isinstance(session, str)))
     query = _selected().where(here, _r.run_id == run_id if run_id else _r.parent_id == 0)
-    query = query.order_by(_r.run_id.desc()).limit(1)
+    in_hand = case((and_(_r.holder != 0, _r.status.in_(_OPEN)), 0), else_=1)
+    query = query.order_by(*[in_hand] * (not run_id), _r.run_id.desc()).limit(1)
     if run := scope.execute(query, session=session, now=now_ms()).first():
         return run
     find_session(scope, session)
@@ -634,13 +635,19 @@ def read_runs(scope: Scope, session_id: int, *, locked: bool) -> list[dict[str, 
     return found
 
 
-def put_runs(scope: Scope, session_id: int, found: Sequence[Mapping[str, Any]]) -> None:
+def put_runs(
+    scope: Scope, session_id: int, found: Sequence[Mapping[str, Any]], *, overwrite: bool = False
+) -> None:
     """Store what `read_runs` gave. A worker knows only the original, so a copy is abandoned."""
+    others = [column.name for column in _r if not column.primary_key]
+    statement = scope.dialect.upsert(runs, *others * overwrite)
     for run in found:
         place = {"owner": scope.owner, "session_id": session_id}
-        alive_until = min(run["alive_until"], now_ms() - 1)
+        alive_until = min(
+            run["alive_until"], now_ms() - 1 if run["status"] == "running" else MAX_INT64
+        )
         changes = {"error": _stored_error(scope, run["error"]), "alive_until": alive_until}
-        scope.execute(scope.dialect.upsert(runs), **{**run, **place, **changes})
+        scope.execute(statement, **{**run, **place, **changes})
 
 
 def forget_errors(scope: Scope, session_id: int, position: int) -> None:

@@ -9,18 +9,19 @@ Both ways, a session waits in a spool until it is whole.
 import shutil
 from base64 import b64decode, b64encode
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, starmap
 from tempfile import SpooledTemporaryFile
-from typing import IO, Annotated, Any, NamedTuple, TypeVar
+from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_core import to_json
 
 from chatledger.db.keys import Keyring, required
+from chatledger.db.schema import spend
 from chatledger.db.scope import Scope, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import (
@@ -32,12 +33,27 @@ from chatledger.errors import (
     NotFoundError,
 )
 from chatledger.formats.shared.wire import filled
-from chatledger.models import Message, Session
-from chatledger.models.messages import MAX_INT64, Int64, Key, Value, describe, trusted
-from chatledger.store.conditions import of_session
-from chatledger.store.copies import put_asides, read_asides, state_pages
+from chatledger.models import Message, RunStatus, Session
+from chatledger.models.messages import (
+    EXACT,
+    MAX_INT64,
+    Dollars,
+    Int64,
+    JsonObject,
+    Key,
+    Owner,
+    Text,
+    Value,
+    describe,
+    has_usage,
+    trusted,
+)
+from chatledger.store import ledger
+from chatledger.store.conditions import Place, of_session
+from chatledger.store.copies import put_asides, put_kept, read_asides, read_kept, state_pages
 from chatledger.store.methods import StateValue
 from chatledger.store.rows import Placed, insert, pages
+from chatledger.store.runs import put_runs, read_runs
 from chatledger.store.sessions import (
     SessionRow,
     check_size,
@@ -60,13 +76,21 @@ from chatledger.transfer.merging import ALREADY
 from chatledger.transfer.reading import BACKUP_HEADER, lines
 from chatledger.transfer.sources import Document, parse, writing
 
-VERSION = 2
+VERSION = 3
 SPOOL_BYTES = 2**23
 _LINE_BYTES = 2**31  # Above the largest row of any of the databases.
 _SETTINGS = {"key", "title", "provider", "model", "metadata", "deleted_at"}
+# The kinds of line that each kind of block may hold.
+_HOLDS = {
+    "session": ("message", "aside", "run", "state"),
+    "owner": ("state",),
+    "ledger": ("spend", "receipt"),
+}
 
 V = TypeVar("V", bound=Value)
 _Counter = Annotated[int, Field(strict=True, ge=0, le=2**62)]  # Later writes must count on from it.
+_Calls = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Lines = Iterator[tuple[str, Iterable[object]]]  # Batches, each of one kind.
 
 
 class SavedSession(Session):
@@ -109,20 +133,38 @@ class Spelling:
 
 
 class Writer:
-    """Writes sessions, and owners' state, each as one block."""
+    """Writes sessions, owners' state and at last their ledgers, each as one block.
 
-    def __init__(self, store: Store, file: IO[bytes], owners: int, encrypt: bool) -> None:
+    Given `session_ids`, the ledger has only what those spent.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        file: IO[bytes],
+        owners: set[str],
+        encrypt: bool,
+        all_owners: bool,
+        session_ids: list[int] | None,
+    ) -> None:
+        self._spenders, self._session_ids = (
+            store.read(ledger.ledger_owners, all_owners),
+            session_ids,
+        )
         self._store, self._file, self._blocks = store, file, 0
         self._spelling = Spelling(store.database.settings.keyring if encrypt else None)
         self._keys: set[tuple[str, str]] = set()
-        store.blocking(file.write, self._spelling.header(owners))
+        store.blocking(file.write, self._spelling.header(len(owners | self._spenders)))
 
     def close(self) -> None:
+        for owner in sorted(self._spenders):
+            with self._block() as spool:
+                replace(self._store, owner=owner).read(self._copy_ledger, spool)
         self._store.blocking(self._file.write, self._spelling.write(sessions=self._blocks))
 
     def add_owner_state(self, store: Store) -> None:
         def copy(scope: Scope, spool: IO[bytes]) -> None:
-            self._fill(scope, spool, {"owner": scope.owner}, OF_OWNER, locked=False)
+            self._fill(spool, {"owner": scope.owner}, _state_lines(scope, OF_OWNER))
 
         with self._block() as spool:
             store.read(copy, spool)
@@ -136,7 +178,7 @@ class Writer:
             fields = {name: row._mapping[name] for name in SavedSession.model_fields}
             if (row.owner, row.key) in self._keys:  # A restore would refuse the whole session.
                 del fields["key"]
-            self._fill(scope, spool, {"session": filled(**fields)}, session_id, locked)
+            self._fill(spool, {"session": filled(**fields)}, _session_lines(scope, row, locked))
             # Every write raises the version, so an unchanged row means unchanged messages.
             return row if locked or find(scope, session_id, include_deleted=True) == row else None
 
@@ -158,28 +200,45 @@ class Writer:
             self._store.blocking(shutil.copyfileobj, spool, self._file)
         self._blocks += 1
 
-    def _fill(
-        self, scope: Scope, spool: IO[bytes], first: dict[str, Any], session_id: int, locked: bool
-    ) -> None:
-        def put(kind: str, items: Iterable[object]) -> None:
-            self._store.blocking(keep, spool, (self._spelling.write(**{kind: x}) for x in items))
+    def _copy_ledger(self, scope: Scope, spool: IO[bytes]) -> None:
+        self._fill(spool, {"ledger": scope.owner}, _ledger_lines(scope, self._session_ids))
 
+    def _fill(self, spool: IO[bytes], first: dict[str, Any], lines: Lines) -> None:
+        def put(kind: str, items: Iterable[object]) -> None:
+            for item in items:
+                counts["messages" if kind == "message" else "others"] += 1
+                keep(spool, [self._spelling.write(**{kind: item})])
+
+        counts = Counter(messages=0)
         spool.seek(0)
         spool.truncate()
         keep(spool, [self._spelling.write(**first)])
-        found = read_asides(scope, session_id, locked=locked)
-        put("aside", found)
-        counts = {"messages": 0, "others": len(found)}
-        # State may name messages, and changes without raising the version. So it is read first.
-        for values in state_pages(scope, session_id):
-            put("state", starmap(_state_fields, values.items()))
-            counts["others"] += len(values)
-        for page in pages(scope, of_session(session_id), locked=locked):
-            put("message", map(_message_fields, page))
-            counts["messages"] += len(page)
-        if not counts["others"]:
-            del counts["others"]
+        for batch in lines:
+            self._store.blocking(put, *batch)
         keep(spool, [self._spelling.write(**counts)])
+
+
+def _session_lines(scope: Scope, row: SessionRow, locked: bool) -> Lines:
+    yield "aside", read_asides(scope, row.session_id, locked=locked)
+    yield "run", [filled(**run) for run in read_runs(scope, row.session_id, locked=locked)]
+    # State may name messages, and changes without raising the version. So it is read first.
+    yield from _state_lines(scope, row.session_id)
+    kept = read_kept(scope, row, locked=locked)
+    for page in pages(scope, of_session(row.session_id), locked=locked):
+        yield "message", (_message_fields(placed, kept) for placed in page)
+
+
+def _state_lines(scope: Scope, session_id: int) -> Lines:
+    for values in state_pages(scope, session_id):
+        yield "state", starmap(_state_fields, values.items())
+
+
+def _ledger_lines(scope: Scope, session_ids: list[int] | None) -> Lines:
+    for which in [[]] if session_ids is None else ([spend.c.session_id == n] for n in session_ids):
+        for page in ledger.entry_pages(scope, *which):
+            yield "spend", map(_spend_fields, page)
+    if session_ids is None:
+        yield from (("receipt", [{"digests": page}]) for page in ledger.receipt_pages(scope))
 
 
 def has_state(store: Store) -> bool:
@@ -198,16 +257,71 @@ def _state_fields(name: str, value: object) -> dict[str, object]:
     return {"name": name, "value": value}
 
 
-def _message_fields(placed: Placed) -> dict[str, Any]:
+def _spend_fields(entry: ledger.Entry) -> dict[str, Any]:
+    fields = {name: entry[name] for name in _SavedSpend.model_fields if entry[name]}
+    return fields | (
+        {} if entry["cost"] is None else {"cost": f"{entry['cost'].normalize(EXACT):f}"}
+    )
+
+
+def _message_fields(placed: Placed, kept: Mapping[Place, int]) -> dict[str, Any]:
     message, tiebreak = placed
     fields = message.model_dump(exclude_defaults=True, exclude={"owner", "session_id"})
     for part, written in zip(message.parts, fields.get("parts", ()), strict=True):
         written["type"] = part.type
+    if (place := (message.position, tiebreak)) in kept:
+        fields["kept_through"] = kept[place]
     return fields | ({"tiebreak": tiebreak} if tiebreak else {})
 
 
 class _SavedMessage(Message):
     tiebreak: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
+    kept_through: Int64 | None = None
+
+
+class _SavedRun(Value):
+    run_id: _Counter
+    parent_id: Int64 = 0
+    key: Key | None = None
+    name: Text = ""
+    call_id: Text = ""
+    status: RunStatus
+    error: Text = ""
+    metadata: JsonObject = Field(default_factory=dict)
+    waiting_for: dict[Literal["ids"], list[Text]] = Field(default_factory=dict)
+    started_at: Int64 = 0
+    first_token_at: Int64 = 0
+    ended_at: Int64 = 0
+    follows: Int64 = 0
+    last: Int64 = 0
+    replacing: Int64 = 0
+    anchor: Int64 = 0
+    holder: Int64 = 0
+    alive_until: Int64 = 0
+    stopping: bool = False
+
+
+class _SavedSpend(Value):
+    session_id: Int64 = 0
+    entry_id: Annotated[int, Field(strict=True, ge=~MAX_INT64, le=MAX_INT64)]
+    run_id: Int64 = 0
+    spent_at: Annotated[Int64, Field(le=ledger.LAST_MS)] = 0
+    model: Owner = ""
+    name: Owner = ""
+    calls: _Calls
+    priced: _Calls = 0
+    estimated: _Calls = 0
+    prompt_tokens: Int64 = 0
+    completion_tokens: Int64 = 0
+    total_tokens: Int64 = 0
+    cached_tokens: Int64 = 0
+    reasoning_tokens: Int64 = 0
+    cache_write_tokens: Int64 = 0
+    cost: Dollars | None = None
+
+
+class _SavedReceipts(Value):
+    digests: list[Int64]
 
 
 class _SavedAside(Value):
@@ -226,9 +340,11 @@ class _SavedState(Value):
 
 
 class Saved(NamedTuple):
-    """A session of a backup, or an owner's state. `spool` has its lines until the next is read."""
+    """A block, of a `kind` in `_HOLDS`. `spool` has its lines until the next is read."""
 
     place: str
+    kind: str
+    version: int
     session: SavedSession
     spool: IO[bytes]
     read: Callable[[bytes], dict[str, Any]]
@@ -246,12 +362,12 @@ def saved_sessions(
     """A damaged line spoils the session that it is in, and no other."""
     rows = lines(document, max(limits.conversation_bytes, _LINE_BYTES))
     for _, first in rows:  # Backups may be concatenated.
-        spelling = _check_header(first, all_owners, keyring)
+        header = _check_header(first, all_owners, keyring)
         with SpooledTemporaryFile(SPOOL_BYTES) as spool:
-            yield from _sessions(document.name, rows, spool, spelling, all_owners, limits)
+            yield from _sessions(document.name, rows, spool, *header, all_owners, limits)
 
 
-def _check_header(line: bytes, all_owners: bool, keyring: Keyring | None) -> Spelling:
+def _check_header(line: bytes, all_owners: bool, keyring: Keyring | None) -> tuple[Spelling, int]:
     header = {}
     with suppress(ChatLedgerError):
         header = Spelling(None).read(line)
@@ -263,7 +379,7 @@ def _check_header(line: bytes, all_owners: bool, keyring: Keyring | None) -> Spe
         raise FormatError("a backup of several owners needs `all_owners`")
     if "key_id" in header and header["key_id"] not in required(keyring).ids:
         raise EncryptionError("the backup was encrypted with a key that is not in `keys`")
-    return Spelling(keyring if "key_id" in header else None)
+    return Spelling(keyring if "key_id" in header else None), version
 
 
 def _sessions(
@@ -271,6 +387,7 @@ def _sessions(
     rows: Iterator[tuple[str, bytes]],
     spool: IO[bytes],
     spelling: Spelling,
+    version: int,
     all_owners: bool,
     limits: ImportLimits,
 ) -> Iterator[Saved | Refused]:
@@ -283,18 +400,24 @@ def _sessions(
         try:
             _require(line, "the line is larger than any row; raise `conversation_bytes`")
             match fields := read(line):
-                case {"session": _} | {"owner": _}:
+                case {"session": _} | {"owner": _} | {"ledger": _}:
                     if saved:
                         yield _refused(saved.place, FormatError("the session has no end"), saved)
                     saved, counts, sessions, passing_over = None, Counter(), sessions + 1, False
                     spool.seek(0)
                     spool.truncate()
-                    saved = Saved(place, _head(fields), spool, read)
+                    saved = Saved(
+                        place,
+                        next(k for k in _HOLDS if k in fields),
+                        version,
+                        _head(fields),
+                        spool,
+                        read,
+                    )
                     owners.add(saved.session.owner)
                     _require(len(owners) == 1 or all_owners, "a second owner needs `all_owners`")
-                case {"message": _} | {"aside": _} | {"state": _} if saved:
-                    kind = next(kind for kind in ("message", "aside", "state") if kind in fields)
-                    _require(kind == "state" or saved.session.session_id, "it is in no session")
+                case _ if saved and (kinds := [k for k in _HOLDS[saved.kind] if k in fields]):
+                    kind = kinds[0]
                     counts[kind] += 1
                     check_messages(counts["message"], limits.max_messages)
                     keep(spool, [kind.encode(), line, b"\n"])
@@ -323,13 +446,14 @@ def _require(holds: object, problem: str) -> None:
 
 def _check_counts(counts: Counter[str], messages: object, others: object) -> None:
     _require(messages == counts["message"], "some of the session's messages are missing")
-    has_others = others == counts["aside"] + counts["state"]
-    _require(has_others, "some of the session's state or variants are missing")
+    has_others = others == counts.total() - counts["message"]
+    _require(has_others, "some state or variants are missing, or some runs or spend")
 
 
 def _head(fields: dict[str, Any]) -> SavedSession:
     if "session" not in fields:
-        return SavedSession(owner=fields["owner"], session_id=OF_OWNER, title="(the owner's state)")
+        kind, what = ("owner", "state") if "owner" in fields else ("ledger", "ledger")
+        return SavedSession(owner=fields[kind], session_id=OF_OWNER, title=f"(the owner's {what})")
     session = SavedSession.model_validate(fields["session"])
     _require(session.session_id, "the session has no session_id")
     return session
@@ -342,18 +466,35 @@ def _refused(place: str, error: ChatLedgerError | ValidationError, saved: Saved 
     return Refused(place, fault, True)
 
 
-def restore(store: Store, saved: Saved, all_owners: bool) -> ImportEntry:
+def restore(store: Store, saved: Saved, all_owners: bool) -> list[ImportEntry]:
     """Add what a backup has beyond what is stored, and raise `ConflictError` where they differ."""
     session = saved.session
     if all_owners:
         store = replace(store, owner=session.owner)
-    if session.session_id:
+    if saved.kind == "ledger":
+        store.write(_restore_ledger, store, saved)
+        return []
+    if saved.kind == "session":
         added, reason = store.write(_restore, store, saved)
-        return ImportEntry("", session.session_id, session.key, session.title, added, reason)
+        return [ImportEntry("", session.session_id, session.key, session.title, added, reason)]
     names = store.write(_add_state, store, saved)
     if differing := names["differing"]:
         raise ConflictError(f"{differing} of its values are stored, and differ; those were kept")
-    return ImportEntry("", title=session.title, reason="" if names["new"] else ALREADY)
+    return [ImportEntry("", title=session.title, reason="" if names["new"] else ALREADY)]
+
+
+def _restore_ledger(scope: Scope, store: Store, saved: Saved) -> None:
+    for batch in _spooled(store, saved, "spend", _SavedSpend):
+        derived = ({"day": entry.spent_at // ledger.DAY_MS, "fold": 0} for entry in batch)
+        ledger.restore_entries(scope, [vars(e) | d for e, d in zip(batch, derived, strict=True)])
+    for some in _spooled(store, saved, "receipt", _SavedReceipts) if not scope.owner else ():
+        ledger.add_receipts(scope, [digest for line in some for digest in line.digests])
+
+
+def _restore_runs(scope: Scope, store: Store, saved: Saved, *, overwrite: bool) -> None:
+    for batch in _spooled(store, saved, "run", _SavedRun):
+        _require(all(run.parent_id < run.run_id for run in batch), "a run is its own ancestor")
+        put_runs(scope, saved.session.session_id, [*map(vars, batch)], overwrite=overwrite)
 
 
 def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
@@ -369,6 +510,7 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
         if "created_at" in changed:
             raise ConflictError(f"the id {row.session_id} belongs to another session")
         if not changed:
+            _restore_runs(scope, store, saved, overwrite=False)
             return 0, _restore_state(scope, store, saved, row)
         if row.version > saved.session.version:
             return 0, "a later version of it is stored"
@@ -380,6 +522,7 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
         put_asides(scope, row.session_id, list(map(vars, asides)))
     for values in _spooled_state(store, saved):
         put_state(scope, row.session_id, values)
+    _restore_runs(scope, store, saved, overwrite=True)
     added = _add_messages(scope, store, saved, row, stored)
     check_size(scope, columns)
     put_columns(scope, row, columns | {"written_at": now_ms()})
@@ -392,12 +535,20 @@ def _add_messages(
     """A later backup may add to a session, but never overwrites what is `stored` of it."""
     added = 0
     for messages in _spooled(store, saved, "message", _SavedMessage):
+        kept = {
+            (m.position, m.tiebreak): m.kept_through for m in messages if m.kept_through is not None
+        }
         batch = [_placed(scope, saved, vars(message)) for message in messages]
         known = [old == new for new, old in zip(batch, stored, strict=False)]
         if not all(known):
             raise _differs(row)
         if new := batch[len(known) :]:
             insert(scope, row, *zip(*new, strict=True))
+        put_kept(scope, row.session_id, kept)
+        if saved.version < 3:  # It has no ledger: its messages were what counted.
+            paid = (m for m, _ in new if has_usage(vars(m)) and not m.inherited)
+            entries = [ledger.entry_for(m) | {"entry_id": m.message_id} for m in paid]
+            ledger.restore_entries(scope, entries)
         added += len(new)
     if next(stored, None):
         raise _differs(row)
@@ -457,6 +608,6 @@ def _spooled_state(store: Store, saved: Saved) -> Iterator[dict[str, Any]]:
 def _placed(scope: Scope, saved: Saved, fields: dict[str, Any]) -> Placed:
     if not fields["message_id"] or fields["position"] > saved.session.last_position:
         raise FormatError("a message has no id, or lies beyond the end of its session")
-    tiebreak = fields.pop("tiebreak")
+    tiebreak, _ = fields.pop("tiebreak"), fields.pop("kept_through")
     fields |= {"owner": scope.owner, "session_id": saved.session.session_id}
     return trusted(Message, fields), tiebreak

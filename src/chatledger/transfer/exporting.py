@@ -62,8 +62,8 @@ class ExportMethods(BaseRepository):
         Markdown and History Files hold each sub-agent behind the call that began it. JSONL, being
         what the model was sent, has only that call and its result.
 
-        A backup ("chatledger") always holds compacted and deleted rows, variants and state. If the
-        repository has keys, a backup is encrypted unless `encrypt` is false; no other format is.
+        A backup ("chatledger") always holds compacted and deleted rows, variants, runs, spend and
+        state. With keys, a backup is encrypted unless `encrypt` is false; no other format is.
         `skip_truncated` leaves out of JSONL the replies that ran into a token limit. `progress`
         gets the sessions done, and their total.
         """
@@ -93,7 +93,8 @@ class ExportMethods(BaseRepository):
             if not is_backup:
                 return write_each(partial(_write, file, name, include_compacted, skip_truncated))
             owners = {owner for owner, *_ in listed} | {other.owner for other in with_state}
-            writer = Writer(store, file, len(owners), encrypt)
+            named = None if sessions is None else [session_id for _, session_id, _ in listed]
+            writer = Writer(store, file, owners, encrypt, all_owners, named)
             for owner in with_state:
                 writer.add_owner_state(owner)
             written = write_each(writer.add_session)

@@ -151,7 +151,7 @@ class _Run:
 
     def _stored(self, item: Found | Saved) -> list[ImportEntry]:
         if isinstance(item, Saved):
-            return [restore(self._store, item, self._all_owners)]
+            return restore(self._store, item, self._all_owners)
         conversation = item.conversation
         if item.format == "history":
             entry = self._store.write(merging.store_history, conversation, self._history_keys)
