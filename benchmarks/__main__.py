@@ -19,6 +19,7 @@ from benchmarks import (
     loop,
     machine,
     peers,
+    quota,
     search,
     size,
     startup,
@@ -40,6 +41,7 @@ SECTIONS = {
     "startup": startup,
     "search": search,
     "encryption": encryption,
+    "quota": quota,
     "upgrade": upgrade,
 }
 

@@ -37,7 +37,7 @@ def assert_whole(root, release):
     assert [message.key for message in repo.list_messages("chat")] == [None, "k"]
 
 
-def test_a_saved_database_opens_whole(release, backend, empty_url):
+def load(release, backend, empty_url):
     if backend == "sqlite":
         shutil.copy(release / "sqlite.sqlite", make_url(empty_url).database)
     else:
@@ -48,6 +48,10 @@ def test_a_saved_database_opens_whole(release, backend, empty_url):
                 cursor.execute("SET foreign_key_checks = 0")
             for statement in filter(None, script.split(";\n")):
                 cursor.execute(statement)
+
+
+def test_a_saved_database_opens_whole(release, backend, empty_url):
+    load(release, backend, empty_url)
     with Repository(empty_url, **options(release)) as root:
         root.upgrade()
         assert_whole(root, release)

@@ -29,7 +29,9 @@ from tests.databases import BACKENDS, new_database, plain_engine
 from tests.transfer.samples import counts, exported, jsonl, restored, texts, zipped
 
 # As each version wrote them. Never edit these: add samples for each new version.
-EVERY_FIELD = [Path(__file__).with_name(f"backup_version_{n}.jsonl").read_bytes() for n in (1, 2, 3)]
+EVERY_FIELD = [
+    Path(__file__).with_name(f"backup_version_{n}.jsonl").read_bytes() for n in (1, 2, 3)
+]
 VERSION_1 = b"""{"chatledger_backup":1,"owners":1}
 {"session":{"session_id":7,"owner":"ada","key":"k","title":"T","metadata":{"a":1},"version":3,\
 "created_at":5,"updated_at":9,"activity":9001,"last_position":2,"last_message_id":12,\
@@ -84,7 +86,13 @@ def rows(url):
     with plain_engine(url).connect() as connection:
         return [
             connection.execute(select(*kept(table)).order_by(*table.primary_key)).all()
-            for table in (tables.sessions, tables.messages, tables.asides, tables.state, tables.spend)
+            for table in (
+                tables.sessions,
+                tables.messages,
+                tables.asides,
+                tables.state,
+                tables.spend,
+            )
         ]
 
 

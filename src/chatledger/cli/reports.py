@@ -1,4 +1,4 @@
-"""`search` and `usage`."""
+"""`usage`."""
 
 import csv
 import re
@@ -68,76 +68,6 @@ class Grouping(StrEnum):
     day = "day"
 
 
-class Role(StrEnum):
-    user = "user"
-    assistant = "assistant"
-    system = "system"
-    developer = "developer"
-    tool = "tool"
-
-
-def search(
-    context: typer.Context,
-    words: Annotated[list[str], typer.Argument(help="Words, and '\"exact phrases\"'.")],
-    session: Annotated[str | None, typer.Option(help="Only in this session.")] = None,
-    role: Annotated[
-        list[Role] | None,
-        typer.Option(help="Whose messages. Repeatable; user and assistant by default."),
-    ] = None,
-    limit: Limit = 20,
-    cursor: Cursor = None,
-    owner_prefix: OwnerPrefix = None,
-) -> None:
-    """Find the messages that have all the words, newest first."""
-    run = invocation(context)
-    query = " ".join(words)
-    if session is not None and owner_prefix is not None:
-        raise UsageError("give --session or --owner-prefix, not both")
-    chats = run.reaching(owner_prefix=owner_prefix)
-    within = None if session is None else run.session(session).session_id
-    page = chats.search(
-        query,
-        session=within,
-        roles=[each.value for each in role or (Role.user, Role.assistant)],
-        limit=limit,
-        cursor=cursor,
-        load_media=run.json,
-        owner_prefix=owner_prefix,
-    )
-    if run.json:
-        return print_json(page)
-    if not page.items:
-        return note("No messages match.")
-    for number, hit in enumerate(page.items):
-        if number:
-            say()
-        _print_hit(hit, re.findall(r"\w+", query), with_owner=owner_prefix is not None)
-    return mention_more(page)
-
-
-def _print_hit(hit: SearchHit, words: list[str], with_owner: bool) -> None:
-    session, message = hit.session, hit.message
-    name = line(session.key or str(session.session_id), "bold cyan")
-    if with_owner:
-        name = line(session.owner or "(none)", "magenta") + line("  ") + name
-    say(name + line(f"  {clipped(session.title, 80)}") if session.title else name)
-    state = "compacted" if message.compacted_at else ""
-    facts = (
-        "summary" if message.is_summary else message.role,
-        local_time(message.created_at),
-        f"#{message.message_id}",
-        state,
-        "in a variant" if hit.aside else "",
-    )
-    say(line(f"  {dotted(*facts)}", "dim"))
-    snippet = line(hit.snippet)
-    snippet.highlight_words(words, "bold yellow", case_sensitive=False)
-    if out.is_terminal:
-        out.print(Padding.indent(snippet, 2))
-    else:
-        say(line("  ") + snippet)
-
-
 def usage(
     context: typer.Context,
     session: Annotated[str | None, typer.Argument(help="Only this session.")] = None,
@@ -176,7 +106,9 @@ def usage(
 
 
 def _print_csv(totals: list[UsageTotal]) -> None:
-    groups = [field for field in _GROUPS.values() if totals and getattr(totals[0], field) is not None]
+    groups = [
+        field for field in _GROUPS.values() if totals and getattr(totals[0], field) is not None
+    ]
     fields = [*groups, *_COUNTS.values(), "cost", "unpriced", "estimated"]
     rows = ([_cell(getattr(total, field)) for field in fields] for total in totals)
     csv.writer(sys.stdout, lineterminator="\n").writerows([fields, *rows])
@@ -229,4 +161,7 @@ def _figures(totals: list[UsageTotal]) -> dict[str, str]:
         cost = dollars(sum(costs, Decimal())) if costs else ""
     counts = {h: sum(getattr(total, field) for total in totals) for h, field in _COUNTS.items()}
     doubts = {h: sum(getattr(t, h.lower()) for t in totals) for h in ("Unpriced", "Estimated")}
-    return {h: n if isinstance(n, str) else f"{n:,}" for h, n in (counts | {"Cost": cost} | doubts).items()}
+    return {
+        h: n if isinstance(n, str) else f"{n:,}"
+        for h, n in (counts | {"Cost": cost} | doubts).items()
+    }
