@@ -37,7 +37,9 @@ def delegate(chats, session, key, usage):
 PAID = {
     "append": lambda chats, session, key, usage: chats.append(session, reply(key, usage)),
     "record": lambda chats, _, key, usage: chats.record_usage(usage, model="paid", key=key),
-    "summary": lambda chats, session, key, usage: chats.compact_messages(session, reply(key, usage)),
+    "summary": lambda chats, session, key, usage: chats.compact_messages(
+        session, reply(key, usage)
+    ),
     "stream": stream,
     "delegate": delegate,
 }

@@ -90,7 +90,11 @@ def test_each_exemption_names_a_table():
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
 def test_the_owner_leads_each_key_as_isolation_and_citus_need(table):
-    keys = table.primary_key, *table.foreign_key_constraints, *(i for i in table.indexes if i.unique)
+    keys = (
+        table.primary_key,
+        *table.foreign_key_constraints,
+        *(i for i in table.indexes if i.unique),
+    )
     assert {key.columns[0].name for key in keys} == {"owner"}
 
 

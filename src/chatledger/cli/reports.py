@@ -9,15 +9,12 @@ from math import ceil
 from typing import Annotated
 
 import typer
-from rich.padding import Padding
 from rich.table import Column
 from rich.text import Text
 
-from chatledger import SearchHit, UsageTotal
+from chatledger import UsageTotal
 from chatledger.cli.invocation import (
     AllOwners,
-    Cursor,
-    Limit,
     OwnerPrefix,
     Since,
     Until,
@@ -25,18 +22,14 @@ from chatledger.cli.invocation import (
     invocation,
 )
 from chatledger.cli.output import (
-    clipped,
     dollars,
-    dotted,
     line,
-    local_time,
     note,
     out,
     print_json,
     print_table,
     say,
 )
-from chatledger.cli.sessions import mention_more
 
 _COUNTS = {
     "Messages": "messages",
