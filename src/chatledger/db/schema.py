@@ -371,7 +371,6 @@ sessions = Table(
         "postgresql sqlite",
         _partial_index("sessions_deleted", "owner activity session_id", "deleted_at > 0"),
     ),
-    _index("sessions_indexed", "owner indexed", "NOT indexed"),
     **_OPTIONS,
 )
 
@@ -522,7 +521,7 @@ spend = _table(
     *_required(BigInteger, "session_id", "entry_id", "run_id", "spent_at", "day", "fold"),
     *_spent(),
     Index(PREFIX + "spend_day", "day", "owner", "spent_at"),
-    Index(PREFIX + "spend_fold", "fold", "owner"),
+    Index(PREFIX + "spend_fold", "fold", "owner", "day"),
     _partial_index("spend_run", "owner session_id run_id", "run_id > 0"),
 )
 # Derived data: the folded entries of a day or, with the `span` 1, of the month that starts on it.

@@ -115,7 +115,9 @@ class CopyMethods(BaseRepository):
         """Give a session to another owner, whole and with the same ids, in one transaction.
 
         It keeps its key unless `key` gives another; one that `to_owner` has raises `ConflictError`.
-        A reply that is still streaming arrives as "interrupted". An owner's view refuses this call.
+        So does a row of your tables that refers to the session, even by a key that cascades. A
+        reply that is still streaming arrives as "interrupted", and its writer gets `NotFoundError`.
+        What was spent stays with `from_owner`. An owner's view refuses this call.
         """
         self._store.refuse_if_owner_view()
 

@@ -107,6 +107,9 @@ class RetentionMethods(BaseRepository):
     ) -> PurgeReport:
         """Delete for good what was soft-deleted `deleted_for` ago, or is idle for `idle_for`.
 
+        Setting state and importing end idleness. If a purge is killed, the next one finishes it,
+        and a session whose deletion has begun cannot be restored.
+
         The first covers sessions and single messages, the second whole sessions. A session that is
         written meanwhile is spared. One that a host's foreign key holds stays whole, and is in the
         report's `referenced`. No transaction deletes more than `batch_size` messages, unless the

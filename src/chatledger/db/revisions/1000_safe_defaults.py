@@ -103,13 +103,14 @@ INDEXES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "runs_recent": ("runs", "owner started_at", {}),
     "runs_status": ("runs", "status owner session_id", {}),
     "spend_day": ("spend", "day owner spent_at", {}),
-    "spend_fold": ("spend", "fold owner", {}),
+    "spend_fold": ("spend", "fold owner day", {}),
     "spend_run": ("spend", "owner session_id run_id", where("run_id > 0")),
     "spend_totals_day": ("spend_totals", "span day owner", {}),
 }
 # The indexes that nothing reads any more.
 DROPPED: dict[str, tuple[str, str, dict[str, Any]]] = {
     "messages_usage": ("messages", "owner created_at", where(HAS_USAGE)),
+    "sessions_indexed": ("sessions", "owner indexed", {"postgresql_where": sa.text("NOT indexed")}),
 }
 
 
