@@ -45,6 +45,7 @@ from chatledger.db.schema import (
     dump_json,
     escape,
     forcing_index,
+    load_breakdown,
     load_cost,
     load_parts,
     load_tool_calls,
@@ -160,13 +161,17 @@ _NUMBERS = (
 _TEXTS = "finish_reason", "cost"
 _FLAGS = "is_error", "is_summary", "usage_stale", "inherited"
 # A column that is named in none of these is read through its own type, so a new one needs no code.
-_OTHERS = [n for n in _FIELDS if n not in ("owner", *_UNPACKED, *_NUMBERS, *_TEXTS, *_FLAGS)]
+_NAMED = "owner", "breakdown", *_UNPACKED, *_NUMBERS, *_TEXTS, *_FLAGS
+_OTHERS = [name for name in _FIELDS if name not in _NAMED]
 _PACKED = [*messages.c[_NUMBERS], *(cast(flag, Integer) for flag in messages.c[_FLAGS])]
 _HAS_ANY = or_(
     *(number != literal_column("0") for number in _PACKED),
     messages.c.finish_reason != literal_column("''"),
     messages.c.cost.is_not(None),
+    messages.c.breakdown.is_not(None),
 )
+# It travels with the numbers: on SQLite as a string of JSON, elsewhere as JSON itself.
+_BREAKDOWN = func.coalesce(AsText(messages.c.breakdown), literal_column("'0'"))
 _EMPTY: ColumnElement[str] = literal_column("''")
 
 
@@ -177,7 +182,7 @@ def select_messages(**instead: ColumnElement[Any]) -> Select[Any]:
             instead[name].label(name) if name in instead else raw(messages.c[name])
             for name in _UNPACKED
         ),
-        case((_HAS_ANY, Packed(*_PACKED, *messages.c[_TEXTS]))),
+        case((_HAS_ANY, Packed(*_PACKED, _BREAKDOWN, *messages.c[_TEXTS]))),
         *(messages.c[name] for name in _OTHERS),
     )
 
@@ -241,10 +246,13 @@ def to_fields(scope: Scope, rows: Sequence[Sequence[Any]]) -> list[dict[str, Any
             (
                 m["prompt_tokens"], m["completion_tokens"], m["total_tokens"], m["cached_tokens"],
                 m["reasoning_tokens"], m["cache_write_tokens"], stamp, m["deleted_at"], m["line"],
-                m["run_id"], *flags, m["finish_reason"], cost,
+                m["run_id"], *flags, breakdown, m["finish_reason"], cost,
             ) = from_json(packed)  # fmt: skip
             m["compacted_at"] = ~stamp if stamp < 0 else stamp
             m["cost"] = load_cost(cost) if cost else None
+            if breakdown not in (0, "0"):
+                is_text = isinstance(breakdown, str)
+                m["breakdown"] = load_breakdown(from_json(breakdown) if is_text else breakdown)
             if 1 in flags:
                 m.update(zip(_FLAGS, map(bool, flags), strict=True))
         found.append(m)
