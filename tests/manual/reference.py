@@ -25,8 +25,9 @@ INTEGRATIONS = {
     "langgraph": "langgraph.md",
     "openai_agents": "openai-agents.md",
     "prices": "prices.md",
-    "recall_tool": "recall.md",
     "pydantic_ai": "pydantic-ai.md",
+    "recall_tool": "recall.md",
+    "use_chat": "ai-sdk.md",
 }
 
 
@@ -36,7 +37,7 @@ def signature_of(method):
 
 def _prose(item):
     """A docstring as Markdown. A section of arguments becomes a list."""
-    doc = re.sub(r"^Args:\n", "", inspect.getdoc(item), flags=re.MULTILINE)
+    doc = re.sub(r"^Args:\n", "", inspect.getdoc(item) or "", flags=re.MULTILINE)
     return re.sub(r"^    (\w+): ", r"- `\1`: ", doc, flags=re.MULTILINE)
 
 
@@ -91,8 +92,13 @@ def _as_written(name, function):
 
 def _adapter(name, item):
     """Of a class, only the methods that we document. The others are the framework's."""
-    is_class = inspect.isclass(item)
-    call = _as_written(name, item.__init__ if is_class else item)
+    is_class = inspect.isclass(item) and not get_origin(item)
+    if not (is_class or inspect.isfunction(item)):
+        return f"#### {name}\n\n`{name} = {plain_type(item, expand=True)}`\n"
+    if dataclasses.is_dataclass(item):  # Its `__init__` has no source.
+        call = _call(name, item)
+    else:
+        call = _as_written(name, item.__init__ if is_class else item)
     members = "".join(
         f"- {_as_written(key, method)}: {' '.join(method.__doc__.split())}\n"
         for key, method in (vars(item).items() if is_class else ())
