@@ -22,7 +22,7 @@ def test_the_reference_is_as_the_docstrings_give_it():
 def test_help_shows_plain_types():
     signature = str(inspect.signature(chatledger.Repository.update_message))
     assert "session: int | str, message_id: int, *, content: str | None = None" in signature
-    assert len(signature) < 450
+    assert "Annotated" not in signature
 
 
 @pytest.mark.parametrize("kind", ["Repository", "AsyncRepository"])

@@ -10,7 +10,7 @@ MESSAGES = metadata.tables["chatledger_messages"]
 
 
 def test_the_table_mirrors_message():
-    ours = {"tiebreak", "holds_summary", "media_bytes"}
+    ours = {"tiebreak", "holds_summary", "media_bytes", "kept_through", "followed"}
     assert set(MESSAGES.c.keys()) == Message.model_fields.keys() - {"variants"} | ours
 
 

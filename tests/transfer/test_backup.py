@@ -359,15 +359,16 @@ def everyones(repo):
     return sorted((texts(repo.for_owner(s.owner), s.session_id)[0], s.owner, s.key) for s in found)
 
 
-def test_sessions_that_swap_owners_during_a_backup_are_each_restored_once(root, local):
+def test_sessions_that_swap_owners_during_a_backup_are_each_restored_once(root, empty_url, local):
     for owner in "ann", "visitor":
         root.for_owner(owner).create_session(key="k")
         root.for_owner(owner).append("k", user(f"by {owner}"))
 
     def sign_in(done, total):
         if done == 1:
-            root.move_session("k", from_owner="ann", to_owner="zoe")
-            root.move_session("k", from_owner="visitor", to_owner="ann")
+            with Repository(empty_url) as other:
+                other.move_session("k", from_owner="ann", to_owner="zoe")
+                other.move_session("k", from_owner="visitor", to_owner="ann")
 
     with pytest.warns(match="took another's key"):
         data = exported(root, "chatledger", all_owners=True, progress=sign_in)

@@ -228,6 +228,7 @@ def _entries(page: list[Placed]) -> list[Entry]:
 
 
 _c = messages.c
+_IS_INSTRUCTION = and_(_c.role.in_(INSTRUCTION_ROLES), ~_c.is_summary)
 _DELETED_SUMMARY = and_(DELETED, _c.is_summary)
 
 
@@ -239,7 +240,7 @@ def leading_instructions(active: Any) -> list[int]:
 
 def is_kept(through: Any) -> Condition:
     """The instructions that a summary with this `kept_through` leaves active."""
-    return and_(_c.position <= through, _c.role.in_(INSTRUCTION_ROLES), ~_c.is_summary)
+    return and_(_c.position <= through, _IS_INSTRUCTION)
 
 
 def archive(scope: Scope, row: SessionRow, which: Condition, through: int, stamp: int = 0) -> int:
@@ -282,8 +283,17 @@ def _last_instruction(scope: Scope, row: SessionRow, active: Sequence[Any]) -> i
     """The position at which the leading instructions end. A deleted one may yet be restored."""
     count = len(leading_instructions(active))
     end = active[count].position if count < len(active) else row.last_position
-    deleted = outlines(scope, of_session(row.session_id), DELETED, UNARCHIVED, is_kept(end), last=1)
-    return max((found.position for found in (*active[:count], *deleted)), default=0)
+    # Adding 0 keeps the planner on the few deleted rows, and off the many archived ones.
+    which = (
+        of_session(row.session_id),
+        DELETED,
+        UNARCHIVED,
+        _IS_INSTRUCTION,
+        _c.position + ZERO <= end,
+    )
+    query = forcing_index(select(_c.position).where(*which), messages, "messages_state")
+    deleted = scope.scalars(current_read(scope, query))
+    return int(max([0, *deleted, *(found.position for found in active[:count])]))
 
 
 def unarchive(scope: Scope, row: SessionRow, since: int, *which: Condition) -> None:
@@ -319,7 +329,9 @@ def settle(scope: Scope, row: SessionRow, *within: Condition) -> int:
     if (through := summary.kept_through) is None:
         through = _last_instruction(scope, row, active)
     set_columns(scope, of_session(row.session_id), is_kept(through), ARCHIVED, compacted_at=0)
-    ahead = ahead_of(place_of(summary))
-    if outlines(scope, here, ACTIVE, ahead, ~is_kept(through), last=1):
-        return archive(scope, row, ahead, through)
+    ahead = active[: active.index(summary)]
+    if leading_instructions(m for m in ahead if m.position <= through) != [
+        m.message_id for m in ahead
+    ]:
+        return archive(scope, row, ahead_of(place_of(summary)), through)
     return int(row.compacted_at)
