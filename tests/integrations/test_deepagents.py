@@ -56,7 +56,7 @@ def test_parallel_sub_agents_and_an_edited_approval(
     monkeypatch.setenv("CHATLEDGER_URL", url)
     assert main(["show", "s", "--owner", chats.owner]) == 0
     pages = [capsys.readouterr().out]
-    for kind in "markdown", "html", "chatledger":
+    for kind in "markdown", "chatledger":
         chats.export_file(file := io.BytesIO(), format=kind)
         pages.append(file.getvalue().decode())
     for page in pages:

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import threading
 from contextlib import suppress
 from typing import Annotated, TypedDict
 
@@ -254,3 +255,24 @@ def test_a_subgraph_that_shares_the_state_joins_the_conversation_when_it_ends(ch
     said = [(message.text, message.run_id) for message in chats.list_messages("s")]
     assert said == [("Hi", root.run_id), ("Hello", child.run_id)]
     assert by_name(chats) == {"greeter": 5}
+
+
+def test_a_sub_agents_messages_keep_their_order_when_its_writes_overtake_each_other(chats):
+    overtaken = threading.Event()
+
+    class Slow(ChatLedgerSaver):
+        def put(self, config, *given):
+            assert not config["configurable"]["checkpoint_ns"] or overtaken.wait(20)
+            return super().put(config, *given)
+
+        def put_writes(self, config, writes, *task):
+            assert "Rain in" not in repr(writes) or overtaken.wait(20)
+            super().put_writes(config, writes, *task)
+            if "Wet." in repr(writes):
+                overtaken.set()
+
+    helper = create_agent(chat_model(asks_weather("Oslo"), "Wet."), [weather])
+    graph = one_node(Slow(chats), lambda state: helper.invoke({"messages": ["brief"]}) and {})
+    say(graph, "Hi", max_concurrency=20)
+    said = texts(chats.list_messages("s", run=runs(chats)[1].run_id))
+    assert said == ["brief", "", "Rain in Oslo", "Wet."]

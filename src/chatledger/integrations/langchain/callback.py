@@ -191,8 +191,10 @@ def _counts(reply: BaseMessage) -> tuple[int, int]:
     return count(usage, "input_tokens"), count(usage, "output_tokens")
 
 
-def ending(error: BaseException | None) -> tuple[Status, str]:
-    """How a run stands that was left with this error, or with none, before its end; and why."""
+def ending(error: BaseException | None, *, is_complete: bool = False) -> tuple[Status, str]:
+    """How a run stands that was left with this error, or with none; and why."""
+    if is_complete:
+        return "complete", ""
     if error is None or isinstance(error, GraphInterrupt):
         return "waiting", ""
     if isinstance(error, GraphBubbleUp) or not isinstance(error, Exception):

@@ -224,7 +224,7 @@ class _Account(Account):
         if not self.run or (self.has_ended and not calls):
             return
         session_id, key = self.run.session_id, str(self.run.key)
-        status, cause = ("complete", "") if self.has_ended else ending(error)
+        status, cause = ending(error, is_complete=self.has_ended)
         with suppress(NotFoundError):  # The session was deleted.
             run = repository.record_run(session_id, key, status=status, error=cause)
             for call in calls:

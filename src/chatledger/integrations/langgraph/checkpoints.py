@@ -28,7 +28,7 @@ from langgraph.types import Overwrite
 from chatledger import ConflictError, NotFoundError
 from chatledger.formats.checkpoints import CHECKPOINTS, VALUES, digest
 from chatledger.integrations.langgraph import runs
-from chatledger.integrations.langgraph.threads import Change, Thread, make_change
+from chatledger.integrations.langgraph.threads import Change, Invocation, Thread, make_change
 
 # The mark sorts before every character of an id, and a checkpoint after its writes. So going down
 # the names gives the newest checkpoint, its writes, and then the one before.
@@ -337,6 +337,10 @@ def put(
         create=not parent_id or thread.is_import or source != "update",
     )
     runs.after_checkpoint(thread, config, checkpoint, source)
+    if namespace and (invocation := thread.invocation):
+        invocation.saved[namespace] = checkpoint["id"]
+        for *_, call in sorted(invocation.early.pop(namespace, []), key=lambda early: early[:2]):
+            put_writes(thread, *call)
     return address(config["configurable"]["thread_id"], namespace, checkpoint["id"])
 
 
@@ -354,7 +358,12 @@ def put_writes(
     call_id: str,
 ) -> None:
     checkpoint_id = config["configurable"]["checkpoint_id"]
-    name = name_of(namespace_of(config), checkpoint_id, call_id)
+    namespace, invocation = namespace_of(config), thread.invocation
+    if invocation and _is_early(thread, invocation, namespace, checkpoint_id):
+        early = checkpoint_id, call_id, (config, writes, task_id, task_path, call_id)
+        invocation.early.setdefault(namespace, []).append(early)
+        return
+    name = name_of(namespace, checkpoint_id, call_id)
     call = task_id, task_path, [{channel: value} for channel, value in writes]
 
     def build(change: Change) -> None:
@@ -364,6 +373,16 @@ def put_writes(
     runs.before_write(thread, config, has_input=task_path.endswith(START))
     make_change(thread, checkpoint_id, build, create=thread.is_import)
     runs.after_writes(thread, config, writes, (task_id, task_path))
+
+
+def _is_early(thread: Thread, invocation: Invocation, namespace: str, checkpoint_id: str) -> bool:
+    """Whether a subgraph's writes have overtaken their checkpoint, whose `put` then stores them.
+
+    Its messages stay in the order of storing. Without that checkpoint, nothing could read these.
+    """
+    if not namespace or checkpoint_id <= invocation.saved.get(namespace, ""):
+        return False
+    return thread.find() and not record_at(thread, namespace, checkpoint_id)
 
 
 def show_for(

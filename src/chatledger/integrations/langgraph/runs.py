@@ -186,8 +186,7 @@ def close(thread: Thread, calls: Sequence[Call], error: BaseException | None) ->
             call.record(thread.repository, _started(thread, track))
     for track in list(thread.invocation.tracks.values()):
         if track.status == "running":
-            above = _root(track).status
-            status, cause = ("complete", "") if above == "complete" else ending(error)
+            status, cause = ending(error, is_complete=_root(track).status == "complete")
             _report(thread, track, status, error=cause)
 
 

@@ -170,6 +170,9 @@ class Invocation:
     session_id: int = 0
     holds: dict[str, dict[int, tuple[int, BaseMessage]]] = field(default_factory=dict)
     tracks: dict[tuple[str, str], Track] = field(default_factory=dict)
+    # By a subgraph's namespace: its newest stored checkpoint, and the writes that wait for theirs.
+    saved: dict[str, str] = field(default_factory=dict)
+    early: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = field(default_factory=dict)
     left_open: list[Run] = field(default_factory=list)  # By the invocations before it.
     replies: list[BaseMessage] = field(default_factory=list)  # Those that it has paid for.
     account: weakref.ref[Account] | None = None
