@@ -106,8 +106,8 @@ def load_tool_calls(items: Any) -> list[ToolCall]:
     return [_piece(ToolCall, item) for item in items or ()]
 
 
-def load_breakdown(fields: Any) -> Breakdown | None:
-    return Breakdown.model_validate(fields) if fields else None
+def load_breakdown(items: Any) -> Breakdown | None:
+    return Breakdown.model_validate(items) if items else None
 
 
 def _piece(kind: Any, fields: dict[str, Any]) -> Any:

@@ -269,7 +269,7 @@ def _rows(n: int, kind: str, how: str, names: Sequence[str], prefix: str | None)
     if table is spend:
         query = query.where(_s.spent_at >= given("start"), _s.spent_at < given("end"))
     else:
-        span = literal_column(str(DAILY if kind == "days" else MONTHLY))
+        span: Any = literal_column(str(DAILY if kind == "days" else MONTHLY))
         query = query.where(table.c.span == span)
     if kind == "session":
         return query.where(_s.session_id == given("first"))
@@ -370,7 +370,8 @@ def _try_to_fold(scope: Scope, due: Select[Any]) -> int:
 
 def _fold(scope: Scope, due: Select[Any]) -> int:
     """Mark entries with a number of this fold's own, and add those to the totals."""
-    free = due.limit(FOLD_SIZE).with_for_update(skip_locked=True).subquery()
+    in_order = due.order_by(_s.fold, _s.owner, _s.day)  # So each fold touches few totals.
+    free = in_order.limit(FOLD_SIZE).with_for_update(skip_locked=True).subquery()
     number = secrets.randbits(62) + 1
     mark = spend.update().where(*(column == free.c[column.name] for column in spend.primary_key))
     mine = [owned(spend)] if isinstance(scope.dialect, Citus) else []
