@@ -6,6 +6,7 @@ ranking is the same on every database, with or without the index.
 
 import heapq
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -15,9 +16,19 @@ from typing import NamedTuple
 
 from chatledger.errors import InvalidInputError
 from chatledger.store import words
-from chatledger.store.segments import FIRST_POSTING, Place, entries, totals
+from chatledger.store.segments import (
+    BOUNDS,
+    FIRST_POSTING,
+    Place,
+    entries,
+    in_directory,
+    lengths_in,
+    totals,
+)
 
-_SATURATION, _LENGTH_WEIGHT = 1.2, 0.5  # BM25's k1 and b.
+_SATURATION, _LENGTH_WEIGHT = 1.2, 0.3  # BM25's k1 and b.
+_FIXED = _SATURATION * (1 - _LENGTH_WEIGHT)
+_UNSCORED, _SCORED = -2, -1
 _CREDITS = 0.5, 0.25  # The share of the better neighbour's score, one and two messages away.
 _MOST_GAIN = (1 + sum(_CREDITS)) * 1.000001  # A little more, for rounding.
 
@@ -56,28 +67,20 @@ def check_language(language: str) -> None:
         raise InvalidInputError(f"language: expected one of {', '.join(sorted(known))}")
 
 
-class _Term:
-    """The words that have one stem, and start much as it does."""
+class _Term(dict[bytes, bool]):
+    """Says of each word that starts much as a stem does whether it has that stem."""
 
     def __init__(self, word: str, language: str | None) -> None:
         self.language, self.stem = language, _stem(language, word)
-        start = commonprefix([word, self.stem])[: max(2, len(self.stem) - 1)] or word  # noqa: RUF071
-        self._start = f"\n{f'{word} ' if words.is_unspaced(word) else start}".encode()
-        self.forms: dict[bytes, bool] = {}
+        start = commonprefix([word, self.stem])[: max(2, len(self.stem) - 1)]  # noqa: RUF071
+        is_whole = len(start) < 2 or words.is_unspaced(word)
+        pattern = re.escape(word) if is_whole else f"{re.escape(start)}[^ ]*"
+        self.lines = re.compile(f"\n({pattern}) ([^\n]*)".encode()).findall
+        self.bounds = in_directory(f"{word} ".encode())
         self.postings: dict[Place, bytes] = {}
 
-    def collect(self, place: Place, packed: bytes, start: int) -> None:
-        found, at = b"", packed.find(self._start, start)
-        while at >= 0:
-            end = packed.index(b"\n", at + 1)
-            word, _, postings = packed[at + 1 : end].partition(b" ")
-            if (is_form := self.forms.get(word)) is None:
-                is_form = self.forms[word] = _stem(self.language, word.decode()) == self.stem
-            if is_form:
-                found += postings
-            at = end if packed.startswith(self._start, end) else -1
-        if found:
-            self.postings[place] = found
+    def __missing__(self, word: bytes) -> bool:
+        return self.setdefault(word, _stem(self.language, word.decode()) == self.stem)
 
 
 def _terms_of(question: str, language: str | None) -> list[_Term]:
@@ -123,12 +126,19 @@ class Ranking:
         self._length += length
         self._heads[place] = packed[:start]
         for term in self._terms:
-            term.collect(place, packed, start)
+            found = b""
+            for word, postings in term.lines(
+                packed, *BOUNDS.unpack_from(packed, start + term.bounds)
+            ):
+                if term[word]:
+                    found += postings
+            if found:
+                term.postings[place] = found
 
     def found_words(self) -> list[str]:
         """The forms of the question's words that some message has, those of the rarest first."""
         rarest = sorted(self._terms, key=lambda term: len(term.postings))
-        return [word.decode() for term in rarest for word in sorted(term.forms) if term.forms[word]]
+        return [word.decode() for term in rarest for word in sorted(term) if term[word]]
 
     def index_of(self, place: Place, offset: int) -> int | None:
         """That of the message at this offset in a span, if it is there and may be a hit."""
@@ -144,15 +154,8 @@ class Ranking:
         looked at in the order of their own scores, only until none can beat the next result.
         """
         self._meaning = meaning
-        bounds = {place: max(scores.values()) for place, scores in meaning.items()}
-        for term in self._terms:
-            having = sum(map(len, map(set, term.postings.values())))
-            weight = math.log(1 + (self.size - having + 0.5) / (having + 0.5)) * (_SATURATION + 1)
-            self._weights.append(weight)
-            for place in term.postings:
-                bounds[place] = bounds.get(place, 0) + weight
-        # An index of -1 stands for a whole segment, with the most that any of its messages has.
-        sources = [(-bound, place, -1) for place, bound in bounds.items()]
+        # First whole segments, each with the most that a message of it can have.
+        sources = [(-bound, place, _UNSCORED) for place, bound in self._weigh().items()]
         heapq.heapify(sources)
         results: list[tuple[float, int, int, int]] = []
         seen: set[Spot] = set()
@@ -163,7 +166,7 @@ class Ranking:
                 continue
             _, place, index = heapq.heappop(sources)
             if index < 0:
-                self._open(place, sources)
+                self._open(place, index, sources)
                 continue
             for spot in {self._beside((place, index), step) for step in range(-2, 3)}:
                 if spot and spot not in seen:
@@ -173,8 +176,24 @@ class Ranking:
                         key = -self._with_credit(spot), -created_at, -place[0], -message_id
                         heapq.heappush(results, key)
 
-    def _open(self, place: Place, sources: list[tuple[float, Place, int]]) -> None:
-        for index, score in enumerate(self._scores_of(place)):
+    def _weigh(self) -> dict[Place, float]:
+        """Give each term its weight, and return a bound for the own scores in each segment."""
+        bounds = {place: max(scores.values()) for place, scores in self._meaning.items()}
+        for term in self._terms:
+            counts = list(map(len, map(set, term.postings.values())))
+            rarity = math.log(1 + (self.size - sum(counts) + 0.5) / (sum(counts) + 0.5))
+            self._weights.append(weight := rarity * (_SATURATION + 1))
+            for (place, postings), count in zip(term.postings.items(), counts, strict=True):
+                times = len(postings) - count + 1
+                bounds[place] = bounds.get(place, 0) + weight * times / (times + _FIXED)
+        return bounds
+
+    def _open(self, place: Place, stage: int, sources: list[tuple[float, Place, int]]) -> None:
+        scores = self._scores_of(place)
+        if stage == _UNSCORED:
+            heapq.heappush(sources, (-max(scores), place, _SCORED))
+            return
+        for index, score in enumerate(scores):
             if score:
                 heapq.heappush(sources, (-score, place, index))
 
@@ -187,17 +206,16 @@ class Ranking:
         """The own score of each of a segment's messages."""
         if (scores := self._scores.get(place)) is not None:
             return scores
-        listed = self._entries_of(place)
-        scores = self._scores[place] = [0.0] * len(listed)
+        lengths = lengths_in(len(self._heads[place])).unpack(self._heads[place])
+        scores = self._scores[place] = [0.0] * len(lengths)
         for index, score in self._meaning.get(place, {}).items():
             scores[index] = score
-        fixed = _SATURATION * (1 - _LENGTH_WEIGHT)
         per_word = _SATURATION * _LENGTH_WEIGHT * self.size / (self._length or 1)
         for term, weight in zip(self._terms, self._weights, strict=True):
             postings = term.postings.get(place, b"")
             for posting in set(postings):
                 index, times = posting - FIRST_POSTING, postings.count(posting)
-                scores[index] += weight * times / (times + fixed + per_word * listed[index][2])
+                scores[index] += weight * times / (times + _FIXED + per_word * lengths[index])
         return scores
 
     def _beside(self, spot: Spot, step: int) -> Spot | None:

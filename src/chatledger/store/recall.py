@@ -84,7 +84,8 @@ class RecallMethods(BaseRepository):
             hits = list(islice(job.hits(min(limit, _AT_ONCE)), limit))
             for hit in hits:
                 said = [hit.message, *_neighbours(scope, hit.message, around)]
-                hit.message, *hit.around = with_media(scope, said) if load_media else said
+                message, *others = with_media(scope, said) if load_media else said
+                vars(hit).update(message=message, around=others)
             is_indexed = job.unread and scope.has_table(search_terms.name)
             return hits, job.unread if is_indexed else {}
 

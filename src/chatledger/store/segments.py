@@ -12,6 +12,8 @@ written, and so depends on no stemmer and no language.
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from sqlalchemy import select
@@ -32,6 +34,9 @@ SEALED, _PLAIN = b"e", b"p"
 
 _TOTALS = struct.Struct("<HI")  # How many messages, and how many words in them.
 _ENTRY = struct.Struct("<BBHqq")  # Offset in the span, role, words, `created_at`, `message_id`.
+_BUCKETS = 61  # Lines are grouped by their first two bytes, so a look-up passes only a few.
+_DIRECTORY = struct.Struct(f"<{_BUCKETS + 1}I")  # Where each bucket starts, and the last ends.
+BOUNDS = struct.Struct("<II")
 _LONGEST, _MOST_REPEATS = 0xFFFF, 8
 _WIDTH = 4  # The bytes ahead of a segment's vectors, which say how long each record is.
 
@@ -49,9 +54,9 @@ class Said(NamedTuple):
 
 
 def pack_words(said: Sequence[Said]) -> bytes:
-    """Totals, an entry for each message, and sorted lines of a word and the messages that have it.
+    """Totals, an entry for each message, a directory, and a line for each word.
 
-    A message's byte is in a line once for each time that it has the word.
+    Behind its word, a line has the byte of each message, as often as that has the word.
     """
     postings: defaultdict[str, str] = defaultdict(str)
     entries, total = [], 0
@@ -62,18 +67,34 @@ def pack_words(said: Sequence[Said]) -> bytes:
         total += (length := min(len(found), _LONGEST))
         facts = one.position % SPAN, ROLES.index(one.role), length, one.created_at, one.message_id
         entries.append(_ENTRY.pack(*facts))
-    lines = "".join(f"\n{word} {postings[word]}" for word in sorted(postings))
-    return b"".join([_TOTALS.pack(len(said), total), *entries, lines.encode(), b"\n"])
+    lines = [bytearray() for _ in range(_BUCKETS)]
+    for word, its in postings.items():
+        line = f"\n{word} {its}".encode()
+        lines[(line[1] * 31 + line[2]) % _BUCKETS] += line
+    head = b"".join([_TOTALS.pack(len(said), total), *entries])
+    starts = accumulate(map(len, lines), initial=len(head) + _DIRECTORY.size)
+    return b"".join([head, _DIRECTORY.pack(*starts), *lines])
+
+
+def in_directory(start: bytes) -> int:
+    """Where the `BOUNDS` are of the lines that start with these two or more bytes."""
+    return (start[0] * 31 + start[1]) % _BUCKETS * 4
 
 
 def totals(packed: bytes) -> tuple[int, int, int]:
-    """How many messages and words a segment has, and where its lines start."""
+    """How many messages and words a segment has, and where its directory starts."""
     count, length = _TOTALS.unpack_from(packed)
     return count, length, _TOTALS.size + count * _ENTRY.size
 
 
 def entries(packed: bytes) -> list[tuple[int, int, int, int, int]]:
     return list(_ENTRY.iter_unpack(packed[_TOTALS.size : totals(packed)[2]]))
+
+
+@cache
+def lengths_in(size: int) -> struct.Struct:
+    """Reads only the messages' numbers of words, from totals and entries of this size."""
+    return struct.Struct(f"<{_TOTALS.size}x" + "2xH16x" * (size // _ENTRY.size))
 
 
 def pack_vectors(records: Sequence[bytes]) -> bytes:
