@@ -192,6 +192,7 @@ def test_no_text_or_unkeyed_hash_stays_in_sqlites_files(tmp_path):
         plain.upgrade()
         plain.enable_search_index()
         chat(plain, *[f"{MARKER} " * 900] * 20)
+        plain.update_index()
         assert in_files() == (True, True)
         keyed.reencrypt()
         assert in_files() == (False, False)

@@ -91,12 +91,12 @@ class RecallTool(Generic[_Chats]):
         except ValidationError as error:
             fault = error.errors()[0]
             return _dumped({"error": f"{''.join(map(str, fault['loc']))[:40]}: {fault['msg']}"})
-        hits = chats.recall(
+        hits: list[RecallHit] = chats.recall(
             given.query,
             limit=_HITS,
             around=1,
-            since=given.since and datetime.combine(given.since, time.min, self._timezone),
-            until=given.until and datetime.combine(given.until, time.max, self._timezone),
+            since=self._moment(given.since, time.min),
+            until=self._moment(given.until, time.max),
             load_media=False,
             **self._options,
         )
@@ -119,6 +119,9 @@ class RecallTool(Generic[_Chats]):
                     shown.update((m.session_id, m.message_id) for m in said)
                     break
         return _dumped({"results": passages})
+
+    def _moment(self, day: date | None, at: time) -> datetime | None:
+        return datetime.combine(day, at, self._timezone) if day else None
 
     def _passage(self, hit: RecallHit, said: list[Message], longest: int) -> dict[str, Any]:
         def text(message: Message) -> str:

@@ -203,6 +203,8 @@ def _advance(scope: Scope, row: SessionRow, has_entries: bool) -> int:
     stale = {(session_id, number) for number in scope.scalars(current_read(scope, voided))}
     spans = [*map(span_of, stale), *[(session_id, start + 1, end)] * (start < end)]
     with overwriting(scope):  # Or a later redaction would leave the words in a free page.
+        if has_entries and not row.indexed:  # An upgrade by a SQL script cannot delete old ones.
+            scope.execute(search_terms.delete().where(in_session(search_terms, session_id)))
         if has_entries:  # An embedder may have moved the mark before there was such a table.
             _add_entries(scope, session_id, start if row.indexed else 0, end)
         # What lies beyond `end` is left out, since no change to it would void the segment.

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field
-from sqlalchemy import Select, bindparam, or_, select
+from sqlalchemy import BigInteger, Select, bindparam, or_, select
 
 from chatledger.db.schema import messages, search_terms, segments, sessions
 from chatledger.db.scope import Scope, owned
@@ -199,7 +199,7 @@ class _Recall:
         meaning = self.nearest.scores(self.ranking.index_of) if self.nearest else {}
         ranked, seen = self.ranking.best_first(meaning), dict[tuple[object, ...], bool]()
         phrases = words.phrases_of(" ".join(self.ranking.found_words()))
-        while batch := off_the_loop(self.ranking.size, list, islice(ranked, size)):
+        while batch := off_the_loop(self.ranking.size, lambda: list(islice(ranked, size))):
             scores = {(one.session_id, one.message_id): one.score for one in batch}
             for session, m in read_candidates(self.scope, list(scores), self.filters):
                 same = m.created_at, m.role, m.text
@@ -217,7 +217,7 @@ class _Recall:
 
 @cache
 def _beside(later: bool) -> Select[Any]:
-    position, line = bindparam("place"), bindparam("its_line")
+    position, line = bindparam("place", type_=BigInteger), bindparam("its_line", type_=BigInteger)
     # A variant goes on by itself, and comes after what it parted from.
     side = (
         (_c.position > position, _c.line == line)

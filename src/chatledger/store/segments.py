@@ -22,12 +22,13 @@ from chatledger.db.keys import required
 from chatledger.db.schema import messages, segments
 from chatledger.db.scope import Scope, in_session
 from chatledger.models import Message
+from chatledger.models.messages import Role
 from chatledger.store import words
 from chatledger.store.conditions import Condition, of_session
 from chatledger.store.sessions import SessionRow, current_read
 
 SPAN = 64
-TALK = "user", "assistant"  # The roles that segments are stored for.
+TALK: tuple[Role, ...] = "user", "assistant"  # The roles that segments are stored for.
 ROLES = *TALK, "system", "developer", "tool"
 FIRST_POSTING = 33  # The byte that stands for a segment's first message: above " " and "\n".
 SEALED, _PLAIN = b"e", b"p"
