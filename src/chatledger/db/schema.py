@@ -514,7 +514,7 @@ def _spent() -> list[Column[Any]]:
 
 
 # The ledger. It outlives its sessions. `day` counts UTC days from 1970, and `fold` is 0 until the
-# entry is in `spend_totals`. Two indexes lead to one day, or the unfolded, of a range of owners.
+# entry is in `spend_totals`. Only an index that names the day first leads to a range of owners.
 spend = _table(
     "spend",
     "session_id entry_id",
@@ -522,6 +522,7 @@ spend = _table(
     *_spent(),
     Index(PREFIX + "spend_day", "day", "owner", "spent_at"),
     Index(PREFIX + "spend_fold", "fold", "owner", "day"),
+    _partial_index("spend_new", "fold day owner", "fold = 0"),
     _partial_index("spend_run", "owner session_id run_id", "run_id > 0"),
 )
 # Derived data: the folded entries of a day or, with the `span` 1, of the month that starts on it.

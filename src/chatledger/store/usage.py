@@ -63,6 +63,7 @@ _GROUPS: dict[Grouping, tuple[str, ...]] = {
     "run": ("owner", "session_id", "run_id"),
     **{name: (name,) for name in ("name", "model", "day")},
 }
+_BY_DAY = {"entries": "spend_day", "unfolded": "spend_new"}  # The indexes.
 _s = spend.c
 
 
@@ -208,7 +209,7 @@ def _parts(start: int, end: int, by_day: bool) -> Iterator[_Part]:
         yield _Part("entries", start, first * DAY_MS, (first - 1,))
     if end > last * DAY_MS:
         yield _Part("entries", last * DAY_MS, end, (last,))
-    yield _Part("unfolded", first * DAY_MS, last * DAY_MS, (first, last), "onward")
+    yield from _days("unfolded", first, last, first * DAY_MS, last * DAY_MS)
     months = first and month_of(min(month_of(first - 1) + 31, _END_DAY - 1))
     rest = last if last == _END_DAY else month_of(last)
     if by_day or not first <= months < rest:
@@ -273,15 +274,16 @@ def _rows(n: int, kind: str, how: str, names: Sequence[str], prefix: str | None)
         query = query.where(table.c.span == span)
     if kind == "session":
         return query.where(_s.session_id == given("first"))
+    if kind == "unfolded":
+        query = query.where(_s.fold == ZERO)
     if how == "within":
-        return query.where(day + ZERO >= given("first"), day + ZERO < given("last"))
+        query = query.where(day + ZERO >= given("first"), day + ZERO < given("last"))
+        return forcing_index(query, spend, "spend_fold") if kind == "unfolded" else query
     if how == "listed":
         query = query.where(day.in_(given("named")))
     else:
         query = query.where(day >= given("first"), day < given("last"))
-    if kind == "unfolded":
-        return forcing_index(query.where(_s.fold == ZERO), spend, "spend_fold")
-    return forcing_index(query, table, "spend_day" if table is spend else "spend_totals_day")
+    return forcing_index(query, table, _BY_DAY.get(kind, "spend_totals_day"))
 
 
 def _whose(table: Table, prefix: str | None) -> Condition:

@@ -104,6 +104,7 @@ INDEXES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "runs_status": ("runs", "status owner session_id", {}),
     "spend_day": ("spend", "day owner spent_at", {}),
     "spend_fold": ("spend", "fold owner day", {}),
+    "spend_new": ("spend", "fold day owner", where("fold = 0")),
     "spend_run": ("spend", "owner session_id run_id", where("run_id > 0")),
     "spend_totals_day": ("spend_totals", "span day owner", {}),
 }
