@@ -29,6 +29,8 @@ CALLS = {
         1,
         TRANSCRIPT,
     ),
+    "last turns": (lambda r, _: r.list_turns("long", last=20), 3, TRANSCRIPT),
+    "deep turns": (lambda r, at: r.list_turns("long", last=20, before=at.id), 5, TRANSCRIPT),
     "whole context": (lambda r, _: r.get_context("compacted", max_tokens=8000), 1, ACTIVE),
     "trimmed context": (lambda r, _: r.get_context("long", max_messages=20), 2, ACTIVE),
     "sessions": (lambda r, _: r.list_sessions(limit=20), 1, "sessions_recent"),
