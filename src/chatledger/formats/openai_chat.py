@@ -12,7 +12,7 @@ from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.chat_servers import APIS, ApiName, fitted, reordered
 from chatledger.formats.shared import media
 from chatledger.formats.shared.assembling import Assembler, Call, Calls, grow, position, settled
-from chatledger.formats.shared.codec import Codec, Step, report_size
+from chatledger.formats.shared.codec import Codec, Step, is_bare, report_size
 from chatledger.formats.shared.notes import note, notes, remainder, restore, unpin
 from chatledger.formats.shared.outcome import annotated_sources, concluded, error_text
 from chatledger.formats.shared.think_tags import as_tagged, tagged, untagged
@@ -115,7 +115,22 @@ def encode(
 
 
 def _for_openai(messages: Iterable[AnyMessage], losses: Losses) -> Json:
-    return {"messages": list(map(_encode_message, CODEC.steps(messages, losses)))}
+    steps = CODEC.steps(messages, losses, bare=True)
+    return {
+        "messages": [
+            _encode_message(s) if s.parts or not is_bare(s.message) else _bare(s) for s in steps
+        ]
+    }
+
+
+def _bare(step: Step) -> Json:
+    """What `_encode_message` would write for it."""
+    wire: Json = {"role": step.role, "content": step.message.content}
+    if step.role != "tool":
+        return wire
+    if step.answers and notes(step.answers, NAME).get("legacy"):
+        return wire | {"role": "function", "name": legal_name(step.answers.name)}
+    return wire | {"tool_call_id": step.call_id()}
 
 
 def _unpinned(message: AnyMessage) -> AnyMessage:

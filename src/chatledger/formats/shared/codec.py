@@ -187,6 +187,12 @@ _KINDS = {
 }
 
 
+def is_bare(message: AnyMessage) -> bool:
+    """Whether a message is one plain text, as most are, so that no rule about parts concerns it."""
+    others = message.parts or message.extras or message.tool_calls or message.reasoning_content
+    return not (others or message.name) and bool(message.content.strip())
+
+
 @dataclass(frozen=True)
 class Codec:
     """One format's blocks.
@@ -272,8 +278,13 @@ class Codec:
                 note(message, self.name, lengths=lengths, blocks=any(blocks) and blocks)
         return messages
 
-    def steps(self, messages: Iterable[AnyMessage], losses: Losses) -> list[Step]:
-        """The history in an order, and with only the parts, that the provider accepts."""
+    def steps(
+        self, messages: Iterable[AnyMessage], losses: Losses, *, bare: bool = False
+    ) -> list[Step]:
+        """The history in an order, and with only the parts, that the provider accepts.
+
+        With `bare`, a message that `is_bare` gets no parts: the format writes its `content`.
+        """
         history = [self._step(message, index, losses) for index, message in enumerate(messages)]
         steps: list[Step] = []
         shown: list[ContentPart] = []  # Media that results cannot hold follow them, from the user.
@@ -281,7 +292,8 @@ class Codec:
             if shown and step.role != "tool":
                 steps += _shown_by_user(shown, step.index)
                 shown = []
-            shown += self._choose_parts(step, losses)
+            if not (bare and is_bare(step.message)):
+                shown += self._choose_parts(step, losses)
             steps.append(step)
         return steps + _shown_by_user(shown, len(history))
 
@@ -289,6 +301,8 @@ class Codec:
         """A step for the message, less those of this format's notes that no decoder wrote."""
         if not isinstance(message, (ChatMessage, Message)):
             raise InvalidInputError("messages: each should be a ChatMessage or a Message")
+        if not (message.parts or message.extras or message.tool_calls):
+            return Step(index, message, message.role)
         if has_references(message):
             advice = "read it with load_media=True"
             raise FormatError(f"messages[{index}] names media that it does not hold; {advice}")
