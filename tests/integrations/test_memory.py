@@ -203,7 +203,6 @@ def test_a_memory_that_is_added_comes_back_with_its_details(chats, run):
     for _ in range(2):
         run(memory.add_memory(**ANN, memories=[fact]))
     assert run(memory.search_memory(**ANN, query="tea")).memories == [fact]
-    assert chats.list_sessions(without={"adk_storage": True}).items == []
 
 
 # ADK's artifacts

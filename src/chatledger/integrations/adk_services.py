@@ -51,6 +51,7 @@ __all__ = ["ChatLedgerArtifactService", "ChatLedgerMemoryService"]
 _MEMORIES, _FORGOTTEN, _ARTIFACTS = "adk_memory", "adk_forgotten", "adk_artifacts/"
 _MOST_MEMORIES, _MOST_HITS, _LONGEST_QUERY = 10, 10_000, 1000
 _MOST_REFERENCES = 5
+_STORAGE = "chatledger_storage"
 _OF_USER = "user:"
 _BYTES = "application/octet-stream"
 
@@ -69,13 +70,13 @@ class _Service:
 
 
 def _own_session(view: Repository, key: str) -> int:
-    """A session that is no chat. A sidebar leaves it out by its metadata."""
+    """A session that is no chat. By its metadata, listings and idle purges pass it over."""
     try:
-        return view.get_or_create_session(key, metadata={"adk_storage": True}).session_id
+        return view.get_or_create_session(key, metadata={_STORAGE: True}).session_id
     except ConflictError:
         with view.transaction() as transaction:
             free_key(transaction, key)
-        return view.get_or_create_session(key, metadata={"adk_storage": True}).session_id
+        return view.get_or_create_session(key, metadata={_STORAGE: True}).session_id
 
 
 @contextmanager
@@ -239,7 +240,7 @@ def _keep(
 ) -> None:
     found = transaction.update_session(session, merge_metadata=whose.label, touch=False)
     transaction.set_state(session, {_MEMORIES: now})
-    if "adk_storage" in found.metadata:
+    if _STORAGE in found.metadata:
         for gone in {m["message"] for m in before} - {None, *(m["message"] for m in now)}:
             with suppress(NotFoundError):
                 transaction.delete_message(session, gone)
@@ -266,7 +267,8 @@ def _content(row: Message) -> Content:
 
 
 def _forget(view: Repository, whose: _Whose, memory_id: str) -> None:
-    ids = [session.session_id for session in each_session(view, metadata=whose.label)]
+    labels = whose.label, whose.label | {_STORAGE: True}
+    ids = [found.session_id for label in labels for found in each_session(view, metadata=label)]
     for session, state in view.get_states(ids, prefix=_MEMORIES).items():
         if any(memory["id"] == memory_id for memory in state[_MEMORIES]):
             with suppress(NotFoundError), _locked(view, session) as transaction:
