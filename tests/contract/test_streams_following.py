@@ -1,15 +1,24 @@
 """Following and stopping a reply."""
 
 import asyncio
+import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, suppress
 
 import pytest
-from sqlalchemy import Pool, event
+from sqlalchemy import Engine, Pool, event
 
-from chatledger import AsyncRepository, ConflictError, Delta, InvalidInputError, Message, Usage
+from chatledger import (
+    AsyncRepository,
+    ConflictError,
+    Delta,
+    InvalidInputError,
+    Message,
+    Repository,
+    Usage,
+)
 from tests.contract.helpers import chat
 from tests.databases import execute
 from tests.formats.events import events_of, researched
@@ -230,6 +239,41 @@ def test_the_writers_own_repository_hands_over_what_is_not_yet_saved(repo, conne
         assert next(resumed).text == ""
         reply.add_text(", and more")
     assert joined(list(resumed))[0] == joined(list(following))[0] == ", and more"
+
+
+def test_the_writers_own_repository_hands_over_the_end_without_waiting_for_a_poll(repo):
+    chat(repo)
+    with ThreadPoolExecutor() as pool:
+        with repo.stream_message("chat") as reply:
+            following = repo.follow_message("chat", reply.message.message_id, poll_interval=60)
+            next(following)
+            deltas = pool.submit(list, following)
+            time.sleep(0.05)  # Until it listens.
+            reply.add_text("Last words")
+        assert joined(deltas.result(timeout=40))[0] == "Last words"
+
+
+def test_a_poll_that_stalls_holds_up_only_the_follower_that_makes_it(tmp_path):
+    stalled, released = threading.Event(), threading.Event()
+
+    def stall_a_shared_poll(connection, cursor, statement, *rest):
+        if "UNION ALL" in statement and " OR " in statement and not stalled.is_set():
+            stalled.set()
+            released.wait(120)
+
+    with Repository(f"sqlite:///{tmp_path}/chat.db") as repo, ThreadPoolExecutor() as pool:
+        repo.upgrade()
+        replies = chat(repo, *[Message(role="assistant", status="streaming")] * 2)
+        event.listen(Engine, "before_cursor_execute", stall_a_shared_poll)
+        try:
+            followers = [pool.submit(list, follow(repo, reply)) for reply in replies]
+            assert stalled.wait(60)
+            repo.delete_session("chat")
+            [ended] = wait(followers, 60, FIRST_COMPLETED).done
+            assert ended.result()[-1].end == "deleted"
+        finally:
+            released.set()
+    event.remove(Engine, "before_cursor_execute", stall_a_shared_poll)
 
 
 def test_a_follower_in_another_process_tells_the_writer_to_save_sooner(repo, connect, url, limit):

@@ -75,6 +75,7 @@ _AT_ONCE = 2
 
 _IN_ONE_STATEMENT = 512  # Replies or runs. SQLite nests at most 1000 conditions.
 _SHORTEST_PAUSE = 0.01  # Between deltas from memory, each of which checks all the text before it.
+_PATIENCE = 5.0  # Seconds for another's poll, whose connection or event loop may have stalled.
 
 _c, _d, _s = messages.c, deltas.c, sessions.c
 
@@ -133,6 +134,7 @@ def _follow(
         with suppress(StorageError):  # As on a read-only connection. The writer just saves later.
             named = is_message(reply.session_id, reply.message_id), ~_c.followed
             store.write(lambda scope: set_columns(scope, *named, followed=True))
+    soon = _SHORTEST_PAUSE
     for poll in count():
         is_heard = writer and writer.heard.is_open and follower.is_growing and not end
         heard = writer.heard if writer and is_heard else None
@@ -145,11 +147,15 @@ def _follow(
         if end:
             return
         waiter = Waiter[Any, Any]((store.owner, reply.session_id, reply.message_id, follower.last))
+        due = looked_at + interval
         if heard:
             sleep(store, _SHORTEST_PAUSE)
             heard.listen(waiter.wake, known or 0)
-        seen = _REPLIES.wait(store, waiter, looked_at + interval - time.monotonic())
-        if seen is None and heard and heard.is_open and time.monotonic() < looked_at + interval:
+        elif writer and not writer.heard.is_open:  # It falls silent just before it commits its end.
+            soon = min(2 * soon, interval)
+            due = looked_at + soon
+        seen = _REPLIES.wait(store, waiter, due - time.monotonic())
+        if seen is None and heard and heard.is_open and time.monotonic() < due:
             continue
         if not (seen and follower.take(seen)):
             with polling(store):
@@ -290,8 +296,8 @@ class SharedPoll(Generic[K, V]):
             with self._lock:
                 served, self._waiting[store.database] = self._waiting[store.database], set()
             self._poll(store, [waiter, *served])
-        _wait(store, waiter.news, None)
-        return waiter.news.result()
+        _wait(store, waiter.news, _PATIENCE)
+        return waiter.news.result() if waiter.news.done() else None
 
     def _poll(self, store: Store, served: list[Waiter[K, V]]) -> None:
         keys = list({waiter.key for waiter in served})
@@ -306,7 +312,7 @@ class SharedPoll(Generic[K, V]):
                 waiter.wake(found.get(waiter.key))
 
 
-def _wait(store: Store, future: Future[Any], seconds: float | None) -> None:
+def _wait(store: Store, future: Future[Any], seconds: float) -> None:
     if future.done():
         return
     if store.database.is_async:
