@@ -44,6 +44,12 @@ def test_turns_are_what_the_user_sees_and_page_without_gaps(repo):
         repo.list_turns("chat", before=1)
 
 
+def test_a_summary_in_the_users_role_cuts_no_turn_in_two(repo):
+    *_, kept = chat(repo, "a", assistant("A"), "b", assistant("B"), "c")
+    summary = repo.compact_messages("chat", user("summary"), before=kept.message_id)
+    assert said(repo.list_turns("chat", before=summary.message_id)) == [["a", "A"]]
+
+
 def test_turns_name_their_variants_and_page_on_in_one_that_was_left(repo):
     _, first, second, _, third = chat(repo, "a", assistant("A"), "b", assistant("B"), "c")
     repo.branch("chat", first.message_id)

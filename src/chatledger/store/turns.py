@@ -64,7 +64,8 @@ class TurnMethods(BaseRepository):
             return []
         if end:
             ahead = _c.position <= end.position
-            stop = end.position if end.role == "user" else _start(scope, 1, *which, ahead)
+            is_prompt = end.role == "user" and not end.is_summary
+            stop = end.position if is_prompt else _start(scope, 1, *which, ahead)
             which.append(_c.position < stop)
         if last:
             which.append(_c.position >= _start(scope, last, *which))
