@@ -56,6 +56,7 @@ from chatledger.store.conditions import (
 from chatledger.store.methods import BaseRepository, Moment, PageSize, operation
 from chatledger.store.rows import by_id, fetch
 from chatledger.store.sessions import ZERO, opened, to_session
+from chatledger.store.storage import IS_CHAT, MARK
 
 _Key = tuple[Any, ...]  # Activity, id and owner.
 _FIRST_READ, _LARGEST_READ = 1000, 50_000  # Rows in a statement, where SQL cannot narrow them.
@@ -88,6 +89,8 @@ class SidebarMethods(BaseRepository):
             limit: At most so many.
             cursor: The `next_cursor` of the page before.
             metadata: Only sessions whose own has each of these keys, with an equal value.
+                `{"chatledger_storage": True}` lists those that hold an adapter's files or
+                memories, which are otherwise left out.
             without: Only sessions that this would not find as `metadata`.
             title: Only sessions whose title has all these words, as `search` matches them.
             since: Only sessions last written at or after this aware datetime or Unix millisecond.
@@ -155,6 +158,7 @@ def _candidates(
     across = filters.owner_prefix is not None
     while True:
         query = _narrowed(_listing(filters.deleted, across, bool(after)), filters)
+        query = query if MARK in (filters.metadata or ()) else query.where(IS_CHAT)
         bounds = dict(zip(("last_activity", "last_session_id", "last_owner"), after, strict=False))
         rows = scope.execute(query, size=size, **bounds).all()
         for row in rows:
