@@ -136,3 +136,12 @@ def test_pins_and_ratings_all_hold_beside_each_other_and_a_streaming_reply(repo)
     stored = repo.get_message("chat", reply.message.message_id)
     assert (stored.text, stored.status) == ("word " * 5, "complete")
     assert stored.metadata == flags | {"own": 2}
+
+
+@pytest.mark.parametrize("how", ["metadata", "merge_metadata"])
+def test_a_pin_does_not_turn_an_adapters_storage_into_a_chat(repo, how):
+    mark = {"chatledger_storage": True}
+    repo.create_session(key="files", metadata=mark | {"adk_app": "shop"})
+    repo.update_session("files", **{how: {"pinned": True}})
+    assert repo.list_sessions().items == []
+    assert len(repo.list_sessions(metadata=mark).items) == 1

@@ -27,6 +27,7 @@ from chatledger.errors import ConflictError, InvalidInputError, NotFoundError
 from chatledger.models import Session
 from chatledger.models.messages import Int64, JsonObject, Key, Text, trusted
 from chatledger.store.methods import BaseRepository, SessionRef, operation, reads, writes
+from chatledger.store.storage import MARK
 
 SessionRow = Row[*tuple[Any, ...]]
 
@@ -34,8 +35,8 @@ ZERO: ColumnElement[int] = literal_column("0")
 # The `deleted_at` of a session whose purge has begun: it can be neither read nor restored.
 PURGING = -1
 _FIELDS = tuple(Session.model_fields)
-# The adapters list sessions by this metadata.
-_LABELS = "adk_app", "adk_memory", "adk_user", "claude_project", "pydantic_ai_scope"
+# The adapters list sessions by this metadata. `MARK` counts only where it comes first.
+_LABELS = MARK, "adk_app", "adk_memory", "adk_user", "claude_project", "pydantic_ai_scope"
 
 
 def opened(scope: Scope, row: SessionRow) -> SessionRow:
