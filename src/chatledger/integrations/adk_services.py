@@ -248,9 +248,16 @@ def _keep(
 
 def _search(view: Repository, whose: _Whose, query: str) -> list[MemoryEntry]:
     limit = 4 * _MOST_MEMORIES  # A chat may have gone on since it was remembered.
+    forks: list[int] = []  # They have a chat's label but not its list, and would hide its messages.
     while True:
-        hits = view.recall(query, limit=limit, metadata=whose.label, load_media=False)
-        states = view.get_states([hit.session.session_id for hit in hits], prefix=_MEMORIES)
+        hits = view.recall(
+            query, limit=limit, metadata=whose.label, exclude=forks, load_media=False
+        )
+        ids = {hit.session.session_id for hit in hits}
+        states = view.get_states(list(ids), prefix=_MEMORIES)
+        if unlisted := ids.difference(states):
+            forks += unlisted
+            continue
         listed = {(s, m["message"]): m for s in states for m in states[s][_MEMORIES]}
         found = [
             MemoryEntry(id=memory["id"], content=_content(hit.message), **memory["entry"])

@@ -93,6 +93,11 @@ class RecallMethods(BaseRepository):
         catch_up(store, unread)
         return hits
 
+    def _embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """For the adapter kit, so that an async embedder serves all its callers on one loop."""
+        found: list[list[float]] = vectors.embed(self._store, texts).tolist()
+        return found
+
 
 def _without(names: Sequence[int | str]) -> list[Condition]:
     ids, keys = ([name for name in names if isinstance(name, kind)] for kind in (int, str))

@@ -107,7 +107,7 @@ def to_columns(sealer: Sealer, stored: Sequence[Message], tiebreaks: Sequence[in
     columns: Columns = {
         name: list(map(_ENCODERS[name], values)) if name in _ENCODERS else values
         for name, values in zip(_FIELDS, transposed, strict=True)
-        if any(values) or name in _NO_DEFAULT or (name == "cost" and 0 in values)
+        if any(values) or name in _NO_DEFAULT or name in _OTHERS or (name == "cost" and 0 in values)
     }
     if sealer.keyring:
         columns |= _sealed(sealer, stored, columns.keys() | {"content"})
