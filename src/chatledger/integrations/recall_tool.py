@@ -91,7 +91,7 @@ class RecallTool(Generic[_Chats]):
         except ValidationError as error:
             fault = error.errors()[0]
             return _dumped({"error": f"{''.join(map(str, fault['loc']))[:40]}: {fault['msg']}"})
-        hits: list[RecallHit] = chats.recall(
+        hits = chats.recall(
             given.query,
             limit=_HITS,
             around=1,
@@ -103,9 +103,7 @@ class RecallTool(Generic[_Chats]):
         passages: list[dict[str, Any]] = []
         shown: set[tuple[int, int]] = set()
         for hit in hits:
-            new = [
-                m for m in (hit.message, *hit.around) if (m.session_id, m.message_id) not in shown
-            ]
+            new = _not_yet(shown, hit)
             if hit.message not in new:
                 continue
             alone = new[:1]
@@ -142,6 +140,10 @@ class RecallTool(Generic[_Chats]):
             ],
         }
         return {name: value for name, value in passage.items() if value}
+
+
+def _not_yet(shown: set[tuple[int, int]], hit: RecallHit) -> list[Message]:
+    return [m for m in (hit.message, *hit.around) if (m.session_id, m.message_id) not in shown]
 
 
 def _dumped(value: Any) -> str:
