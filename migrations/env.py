@@ -3,9 +3,9 @@
 import os
 from typing import Any, Literal
 
-from alembic import context, op
+from alembic import command, context, op
 from alembic.util import CommandError
-from sqlalchemy import MetaData
+from sqlalchemy import MetaData, inspect
 from sqlalchemy.schema import CreateSchema
 
 from chatledger import ChatLedgerError, Repository, metadata
@@ -16,6 +16,8 @@ from chatledger.db.scope import Scope
 
 url = os.environ.get("CHATLEDGER_URL") or "sqlite:///chatledger.db"
 schema = os.environ.get("CHATLEDGER_SCHEMA") or None
+options = context.config.cmd_opts  # None if a program calls Alembic.
+is_upgrade = not options or options.cmd[0] is command.upgrade
 
 declared = MetaData()
 for table in metadata.sorted_tables:
@@ -63,9 +65,12 @@ def migrate(**source: Any) -> None:
 
 
 def migrate_locked(scope: Scope) -> None:
+    # The lock creates a missing schema.
+    if not is_upgrade and schema and not inspect(scope.connection).has_schema(schema):
+        raise CommandError(f"there is no schema {schema}; `alembic upgrade head` creates it")
     with scope.dialect.migration_lock(scope):
         if (current_revision(scope) or "") > HEAD:  # A later release has added to the schema.
-            if context.get_revision_argument() != HEAD:
+            if not is_upgrade or context.get_revision_argument() != HEAD:
                 raise CommandError("the schema is a later chatledger's; use that one's revisions")
             return
         migrate(connection=scope.connection)
@@ -76,6 +81,6 @@ try:
         migrate(url=driver_url(url), literal_binds=True)
     else:
         with Repository(url, schema=schema) as repository:
-            repository._store.alter(migrate_locked)
+            repository._store.alter(migrate_locked, may_create=is_upgrade)
 except ChatLedgerError as error:
     raise CommandError(str(error)) from None

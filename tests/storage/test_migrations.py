@@ -41,7 +41,7 @@ def alembic(url, *arguments, cwd=CHECKOUT, checkout=CHECKOUT, **variables):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -94,6 +94,13 @@ def test_offline_sql_builds_a_working_database_and_takes_a_percent_sign(empty_ur
 def test_alembic_defaults_to_a_sqlite_file(tmp_path):
     alembic("", "upgrade", "head", cwd=tmp_path)
     assert tables(f"sqlite:///{tmp_path}/chatledger.db") == OUR_TABLES
+
+
+@pytest.mark.parametrize("command", ["current", "check"])
+def test_alembic_creates_no_file_but_to_upgrade(tmp_path, command):
+    with pytest.raises(AssertionError, match="does not exist"):
+        alembic("", command, cwd=tmp_path)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_eight_processes_upgrade_one_database(empty_url):

@@ -240,9 +240,9 @@ class Store:
         """Run a write that is a single PostgreSQL statement, so needs no transaction around it."""
         return self._run("statement", operation)
 
-    def alter(self, operation: _Work[R]) -> R:
+    def alter(self, operation: _Work[R], *, may_create: bool = True) -> R:
         """Run DDL: no schema check, and no savepoint, which MariaDB's DDL would destroy."""
-        if self.database.is_own and not self.joined:  # Nothing else makes a database.
+        if may_create and self.database.is_own and not self.joined:  # Nothing else makes one.
             self.database.dialect.create_database(self.database.writer)
         return self._run("ddl", operation)
 
