@@ -229,3 +229,13 @@ def test_a_providers_summary_does_not_stand_beside_its_messages(local, format):
     chat(local, "s", "question", REPLY, "question", later)
     line = exported(local, format)
     assert [line.count(word) for word in (b"question", b"answer", b"gist")] == [2, 1, 0]
+
+
+def test_an_approval_that_waited_has_lapsed_in_a_history_file_that_is_imported(local):
+    chat(local, "s", "Book it.")
+    with local.start_run("s") as run:
+        run.append(ChatMessage(role="assistant", tool_calls=[ToolCall(id="c", name="book")]))
+        run.request_approval("c")
+    local.export_history("s", file := io.BytesIO())
+    local.import_history(io.BytesIO(file.getvalue()), key="copy")
+    assert local.list_messages("copy")[-1].tool_calls[0].approval == "lapsed"

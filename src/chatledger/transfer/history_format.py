@@ -33,7 +33,14 @@ from chatledger.context import SubAgent
 from chatledger.errors import FormatError, LimitError
 from chatledger.formats.shared.wire import Json, child
 from chatledger.models import ChatMessage, Message, Session, ToolCall, Usage
-from chatledger.models.messages import MAX_INT64, PART_TYPES, Text, Value, describe
+from chatledger.models.messages import (
+    MAX_INT64,
+    PART_TYPES,
+    Text,
+    Value,
+    describe,
+    without_pending_approvals,
+)
 from chatledger.transfer.conversations import MAX_MESSAGES, YEAR_5000, check_messages, dicts, warn
 from chatledger.transfer.unread import unread_words
 
@@ -531,7 +538,11 @@ def decode(
     else:
         for oddity in _oddities(file):
             warn(f"{name}: {oddity}")
-        return session, messages + after
+        messages += after
+        for message in messages:
+            if message.tool_calls:  # The run that waited for them is not in the file.
+                message.tool_calls = without_pending_approvals(message.tool_calls)
+        return session, messages
     # Raised out here so that the error holds no reference to the file's text.
     raise kind(f"{name}: {problem}")
 
