@@ -108,6 +108,18 @@ def test_it_reaches_forks_but_not_the_session_that_a_fork_came_from(repo):
         assert texts(repo.list_messages(key)) == ["[removed]", "[removed]"]
 
 
+def test_it_reaches_the_forks_of_a_purged_fork_but_not_their_kin(repo):
+    secret, _ = chat(repo, SECRET, "b")
+    for source, key in ("chat", "fork"), ("fork", "one"), ("fork", "two"), ("two", "deeper"):
+        repo.fork_session(source, key=key)
+    repo.purge_session("fork")
+    repo.redact_message("one", repo.list_messages("one")[1].message_id)
+    repo.redact_message("chat", secret.message_id)
+    assert texts(repo.list_messages("one")) == ["[removed]", "[removed]"]
+    for key in "two", "deeper":
+        assert texts(repo.list_messages(key)) == ["[removed]", "b"]
+
+
 def test_it_reaches_what_is_soft_deleted_and_checks_the_version(repo):
     [secret] = chat(repo, user(SECRET))
     repo.delete_message("chat", secret.message_id)

@@ -178,20 +178,42 @@ def _copies(
     """A message's copies in forks and, if `in_threads`, in what the saver's `copy_thread` made."""
     is_copy = and_(_c.created_at == message.created_at, _c.inherited)
     has_copy = session_has(and_(is_copy, _c.message_id == message.message_id))
-    sources = [message.session_id]
+    sources = [message.session_id, *_cut_off_forks(scope, message)]
+    for session_id in sources[1:]:
+        yield from _copies_in(scope, session_id, message, is_copy)
     for source in sources:  # The list grows by the copies of each.
         made_from = sessions.c.forked_from_session_id == source
         if in_threads and source == message.session_id:
             made_from |= has_copy & (sessions.c.session_id != source)
         made = scope.scalars(select(sessions.c.session_id).where(owned(sessions), made_from))
         for session_id in sorted(set(made).difference(sources)):
-            try:
-                row = lock_session(scope, session_id, include_deleted=True)
-            except NotFoundError:  # Its purge has begun.
-                continue
             sources.append(session_id)
-            found = _each_message(scope, session_id, is_copy)
-            yield from ((row, copy) for copy in list(found) if _is_copy(copy, message))
+            yield from _copies_in(scope, session_id, message, is_copy)
+
+
+def _copies_in(
+    scope: Scope, session_id: int, message: Message, is_copy: Condition
+) -> list[tuple[SessionRow, Message]]:
+    try:
+        row = lock_session(scope, session_id, include_deleted=True)
+    except NotFoundError:  # Its purge has begun.
+        return []
+    found = _each_message(scope, session_id, is_copy)
+    return [(row, copy) for copy in found if _is_copy(copy, message)]
+
+
+def _cut_off_forks(scope: Scope, message: Message) -> Iterator[int]:
+    """Forks whose source has been purged or moved, and that hold the same message at its place."""
+    ids, origin = sessions.c.session_id, sessions.c.forked_from_session_id
+    forks = select(ids).where(owned(sessions), origin > 0).order_by(ids)
+    if message.inherited and scope.scalars(forks.where(ids == message.session_id)):
+        return  # It is a copy itself, so they may be its kin.
+    known = select(ids).where(owned(sessions)).correlate(None)
+    there = _c.position == message.position, _c.created_at == message.created_at, _c.inherited
+    for session_id in scope.scalars(forks.where(origin.not_in(known), ids != message.session_id)):
+        found = _each_message(scope, session_id, *there)
+        if any((copy.role, copy.text) == (message.role, message.text) for copy in found):
+            yield session_id
 
 
 def _is_copy(copy: Message, message: Message) -> bool:
