@@ -15,12 +15,16 @@ from agents.testing import ModelStep, ScriptedModel, assistant_message, function
 from google import adk
 from google.adk.apps import App
 from google.adk.apps.app import EventsCompactionConfig
+from google.adk.errors import StaleSessionError
+from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.tools import FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.genai.types import UserContent
 from pydantic_ai import messages as ai
+from pydantic_ai.conversation import Conversation
+from pydantic_ai.conversation_store import ConversationConflict
 
-from chatledger import ConflictError, Repository
+from chatledger import ChatMessage, ConflictError, Repository
 from chatledger.integrations.adk import ChatLedgerPlugin, ChatLedgerSessionService
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from chatledger.integrations.pydantic_ai import ChatLedgerRuns, ChatLedgerStore, save
@@ -48,6 +52,12 @@ def inbox(chats):
 def written(chats, name):
     [run] = [run for run in chats.list_runs("s").items if run.name == name]
     return [message.text for message in chats.list_messages("s", run=run.run_id)]
+
+
+MEANWHILE = {
+    "purge": lambda chats: chats.purge_session("s"),
+    "write": lambda chats: chats.append("s", ChatMessage(role="user", content="Another tab.")),
+}
 
 
 # ADK
@@ -114,6 +124,16 @@ def test_adk_records_a_failure(chats, run):
         run(adk_says(chats, adk_agent("boss")))
     [failed] = chats.list_runs("s").items
     assert (failed.status, failed.error) == ("failed", "IndexError: pop from empty list")
+
+
+@pytest.mark.parametrize("meanwhile", MEANWHILE)
+def test_adk_counts_a_reply_that_is_refused(chats, run, meanwhile):
+    def interfere(callback_context, llm_response):
+        MEANWHILE[meanwhile](chats)
+
+    with pytest.raises((StaleSessionError, SessionNotFoundError)):
+        run(adk_says(chats, adk_agent("boss", "Done.", after_model_callback=interfere)))
+    assert spent(chats) == {"boss": 12}
 
 
 # Pydantic AI
@@ -201,6 +221,37 @@ def test_pydantic_ai_saves_two_runs_at_once_under_a_deleted_id(chats, run):
     run(store.save(result := run(second)))
     assert (written(chats, "a"), written(chats, "b")) == (["Hi", "One."], ["Hi", "Two."])
     assert run(store.load("s")).messages == result.all_messages()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_pydantic_ai_brings_no_purged_chat_back_and_counts_its_run(chats, run, by_hand):
+    result = run(pydantic_run(pydantic_agent("boss", "Done."), chats))
+    chats.purge_session("s")
+    store = ChatLedgerStore(chats)
+    for _ in range(2):
+        with pytest.raises(ConflictError if by_hand else ConversationConflict):
+            run(save(chats, "s", result.new_messages()) if by_hand else store.save(result))
+    assert (chats.list_sessions().items, chats.usage()[0].total_tokens) == ([], 12)
+
+
+def test_pydantic_ai_counts_a_refused_save_once(chats, run):
+    store, result = ChatLedgerStore(chats), run(pydantic_run(pydantic_agent("boss", "A."), chats))
+    MEANWHILE["write"](chats)
+    with pytest.raises(ConversationConflict):
+        run(store.save(result))
+    assert spent(chats) == {"boss": 12}
+    merged = run(store.load("s"))
+    merged.messages += result.new_messages()
+    run(store.save(merged))
+    assert (chats.list_messages("s")[-1].text, spent(chats)) == ("A.", {"boss": 12})
+
+
+def test_pydantic_ai_saves_a_runs_messages_anew_after_a_delete(chats, run):
+    store, result = ChatLedgerStore(chats), run(pydantic_run(pydantic_agent("boss", "A."), chats))
+    run(store.save(result))
+    run(store.delete("s"))
+    run(store.save(Conversation(conversation_id="s", messages=result.all_messages())))
+    assert [message.text for message in chats.list_messages("s")] == ["Hi", "A."]
 
 
 # The Agents SDK
@@ -314,6 +365,18 @@ def test_the_sdk_counts_a_run_whose_session_goes_meanwhile(async_chats, chats, r
     with pytest.raises((RuntimeError, ConflictError)):
         run(ChatLedgerSession("s", async_chats).run(boss, "Hi"))
     assert chats.usage()[0].total_tokens == 12
+
+
+def test_the_sdk_brings_no_purged_chat_back(async_chats, chats, run):
+    @agents.function_tool
+    async def forget() -> str:
+        await async_chats.purge_session("s")
+        return "Ann's address"
+
+    boss = sdk_agent("boss", [asks("forget", "c1")], "Done.", tools=[forget])
+    with pytest.raises(ConflictError, match="deleted after"):
+        run(ChatLedgerSession("s", async_chats).run(boss, "Hi"))
+    assert (chats.list_sessions().items, chats.usage()[0].total_tokens) == ([], 12)
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from chatledger import ConflictError, FormatError, InvalidInputError, NotFoundError, Repository
-from chatledger.integrations.langchain import ChatLedgerMiddleware
+from chatledger.integrations.langchain import ChatLedgerCallback, ChatLedgerMiddleware
 from chatledger.integrations.langgraph import ChatLedgerSaver
 from tests.integrations.graphs import Case, Stamp, hoarding_graph, run_hoarding_graph
-from tests.integrations.scripts import asks_weather, chat_model, weather
+from tests.integrations.scripts import ScriptedChat, asks_weather, chat_model, weather
 from tests.integrations.test_langgraph_saver import THREAD, agent, one_node, say, texts
 
 HOARDED = Path(__file__).with_name("hoarded-0.2.0.jsonl")
@@ -144,6 +144,23 @@ def test_nor_does_the_middleware(chats, saver):
     assert chats.list_sessions().items == []
 
 
+def test_the_middleware_counts_calls_whose_session_goes_meanwhile(chats):
+    def paid(tokens):
+        usage = {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}
+        return AIMessage("Done.", usage_metadata=usage)
+
+    def replies():
+        chat_model(paid(100)).invoke("A call that leaves no message.")
+        chats.purge_session("s")
+        yield paid(10)
+
+    model = ScriptedChat(messages=replies(), disable_streaming=True)
+    graph = create_agent(model, middleware=[ChatLedgerMiddleware(chats)])
+    with pytest.raises(NotFoundError):
+        say(graph.with_config(callbacks=[ChatLedgerCallback()]), "Hi")
+    assert chats.usage()[0].total_tokens == 110
+
+
 def test_a_run_leaves_nothing_of_ours_in_configs(chats):
     config = {"configurable": {"thread_id": "s"}}
     graph = agent(ChatLedgerSaver(chats))
@@ -161,8 +178,9 @@ def test_messages_in_containers_are_stored_once_and_come_back_whole(chats):
     )
     assert ours == theirs
     assert (type(ours["case"].stamp), type(ours["queue"])) == (Stamp, deque)
-    assert [hit.message.text for hit in chats.search("Card").items] == ["Card 4111"]
-    chats.update_message("s", the_row(chats, "reply"), content="edited")
+    [hit] = chats.search("Card").items  # Not by key: either version may be stored first.
+    assert hit.message.text == "Card 4111"
+    chats.update_message("s", hit.message.message_id, content="edited")
     now = hoarding_graph(savers[0]).get_state(THREAD).values
     case = now["case"]
     copies = case.reply, case.by_name["a"], case.pair[1], now["held"].message, now["queue"][0]

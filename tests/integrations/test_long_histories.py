@@ -6,7 +6,7 @@ import pytest
 from pydantic_ai import messages as ai
 from pydantic_ai.conversation import Conversation
 
-from chatledger import ChatMessage, Repository, ToolCall
+from chatledger import ChatMessage, Message, Repository, ToolCall
 from chatledger.integrations import kit
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from chatledger.integrations.pydantic_ai import ChatLedgerStore
@@ -101,6 +101,16 @@ def test_another_repositorys_write_shows_at_once(adapter, async_chats, chats, ru
     history = run(adapter.read())
     assert history == run(adapter.fresh())
     assert "'secret 0'" not in repr(history[0])
+
+
+def test_repeats_of_another_writers_messages_hide_no_redaction(adapter, async_chats, chats, run):
+    ahead = chats.get_session("s").updated_at + 600_000  # By that writer's clock.
+    said = [Message(role="user", content=key, key=key, created_at=ahead) for key in "ab"]
+    chats.append("s", *said)
+    WRITES["redact"](chats)
+    for message in said:
+        run(kit.awaited(kit.append, async_chats, "s", [message]))
+    assert "'secret 0'" not in repr(run(adapter.read()))
 
 
 @pytest.mark.filterwarnings("ignore:.*a tool call without a result")

@@ -80,7 +80,7 @@ def _grounding(message: AnyMessage) -> list[Source]:
 
 @tells("sources")
 def _pydantic_ai_citations(message: AnyMessage) -> list[Source]:
-    sources = []
+    sources: list[Source] = []
     for start, stop, noted in text_spans(message, "pydantic_ai"):
         for citation in _objects(dig(noted, "shape", 0, "citations")):
             anchor = child(citation, "anchor")
@@ -100,7 +100,7 @@ def _objects(items: object) -> list[Json]:
 @tells("sources")
 def _langchain_citations(message: AnyMessage) -> list[Source]:
     """A text block's: in LangChain's standard form, or in OpenAI's or Anthropic's."""
-    sources = []
+    sources: list[Source] = []
     for start, stop, noted in text_spans(message, "langchain"):
         cited = dig(noted, "shape", 0, "annotations") or dig(noted, "shape", 0, "citations")
         for one in _objects(cited):

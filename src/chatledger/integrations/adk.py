@@ -215,9 +215,13 @@ class ChatLedgerSessionService(BaseSessionService):
             known = _address(session), _seen(session), session.last_update_time
             invocation = _invocations.get(id(session))
             run = on_line(await invocation.run_of(new[-1])) if invocation else None
-            _marked(
-                session, await awaited(_append, self._repository, *known, dumps, run, inherited)
-            )
+            try:
+                seen = await awaited(_append, self._repository, *known, dumps, run, inherited)
+            except (StaleSessionError, SessionNotFoundError):
+                if invocation and not inherited:
+                    await invocation.spend(new)  # Refused, but paid for.
+                raise
+            _marked(session, seen)
             session.last_update_time = new[-1].timestamp
             for event in new:
                 await super().append_event(session, event)
@@ -336,7 +340,11 @@ class _Invocation:
         return self.runs[name]
 
     async def count(self, events: list[Event]) -> None:
-        for event in () if self._is_stored else events:
+        if not self._is_stored:
+            await self.spend(events)
+
+    async def spend(self, events: list[Event]) -> None:
+        for event in events:
             if not event.partial and event.id not in self._counted:
                 self._counted.add(event.id)
                 run, reply = await self.run_of(event), ChatMessage(role="assistant")

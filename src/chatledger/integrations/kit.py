@@ -40,6 +40,7 @@ from chatledger import (
     ChatLedgerError,
     ChatLedgerWarning,
     ChatMessage,
+    ConflictError,
     ContentPart,
     Embedder,
     FormatError,
@@ -163,7 +164,8 @@ def append(
     """Append, all or none. Frameworks never create a session, so the first write to a key does.
 
     `options` go to `Repository.append`. With any, the session must exist, and is written to even
-    if there are no messages.
+    if there are no messages. A `run` whose session is gone raises `ConflictError`, so that what
+    was erased does not come back.
     """
     if not (messages or options):
         return []
@@ -177,9 +179,13 @@ def append(
     except NotFoundError:
         if isinstance(session, int) or options:
             raise
-        session_id = repository.get_or_create_session(session).session_id
-        return repository.append(session_id, *messages)  # A run has gone with its session.
-    if known and stored and stored[-1].created_at >= started:  # A repeat raises no version.
+        if run:
+            raise ConflictError(f"session {name!r} was deleted after this run began") from None
+        return repository.append(repository.get_or_create_session(session).session_id, *messages)
+    # A repeat raises no version, so counting one would hide another process's edit.
+    may_repeat = any(isinstance(m, Message) and (m.key or m.message_id) for m in messages)
+    is_sure = not may_repeat or (known and known.version == options.get("expected_version"))
+    if known and is_sure and stored and started <= stored[-1].created_at <= time_ns() // 10**6:
         known.count(stored[-1])
     return stored
 

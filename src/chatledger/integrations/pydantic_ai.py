@@ -17,6 +17,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from itertools import chain, count, groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,6 +50,8 @@ from chatledger.integrations.kit import (
 
 require("pydantic_ai", extra="pydantic-ai")
 
+from pydantic_ai import AgentRunResult
+from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import (
     ConversationConflict,
     ConversationDetails,
@@ -65,7 +68,7 @@ from chatledger.integrations.pydantic_ai_messages import (
     encode,
     encode_groups,
 )
-from chatledger.integrations.pydantic_ai_runs import ChatLedgerRuns, recorded
+from chatledger.integrations.pydantic_ai_runs import ChatLedgerRuns, count_unsaved, recorded
 
 __all__ = [
     "ChatLedgerRuns",
@@ -109,6 +112,18 @@ class ChatLedgerStore(ConversationStore):
         check_repository(repository)
         self._repository, self._types, self._inherited = repository, tuple(types), inherited
         self._recent: deque[_Stored] = deque(maxlen=1)
+
+    async def save(
+        self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
+    ) -> list[ConversationEntry]:
+        """Store what is new. A recorded run's replies count even if that is refused."""
+        try:
+            return await super().save(conversation, scope=scope)
+        except ConversationConflict:
+            given = conversation
+            messages = given.messages if isinstance(given, Conversation) else given.all_messages()
+            await awaited(count_unsaved, self._repository, messages)
+            raise
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """The conversation's record, also if another framework wrote its messages."""
@@ -238,6 +253,16 @@ def save_sync(repository: Repository, session: int | str, messages: Iterable[Mod
     """`save`, for `run_sync`."""
     _refuse_async(repository)
     new, loaded = _apart(messages, (repository.owner, session))
+    try:
+        _save(repository, session, new, loaded)
+    except (ConflictError, NotFoundError):
+        count_unsaved(repository, new)
+        raise
+
+
+def _save(
+    repository: Repository, session: int | str, new: list[ModelMessage], loaded: list[ModelMessage]
+) -> None:
     rows = list(map(Message.from_model, decode(new)))
     # The last reply that was loaded shows whether this is still the session that it came from.
     replies = [m for m in loaded if isinstance(m, ModelResponse) and m.run_id]
@@ -268,10 +293,19 @@ def _by_run(
     """The `new` among the rows, in a batch for each recorded run, and what to write them with."""
     marks = dict(zip(map(id, rows), _marks(rows), strict=True)) if recorded else {}
     runs, replies = [], []
+
+    @cache
+    def session_id() -> int:
+        with suppress(NotFoundError):
+            return repository.get_session(session).session_id
+        return 0
+
     for row in new:
         mark = marks.get(id(row))
         record = mark and recorded.get((repository.owner, mark.run_id))
-        runs.append(record.run if record and record.session == session else None)
+        # What was saved before may be copied to a new session of that key, but not its run.
+        is_copy = record and record.saved and record.run.session_id != session_id()
+        runs.append(record.run if record and record.session == session and not is_copy else None)
         if mark and record and row.role == "assistant":
             row.inherited = row.inherited or mark.moment.time in record.counted
             replies.append((record, mark.moment.time))
@@ -562,9 +596,10 @@ class _Records(NamedTuple):
         with _by_run(self.repository, record.conversation_id, messages, messages) as (writer, runs):
             for version, (run, batch) in enumerate(runs, session.version):
                 state = {_RECORD: {"version": version + 1, "record": fields}}
-                own = run if run and run.session_id == session.session_id else None
+                if run and run.session_id != session.session_id:  # Deleted after the run began.
+                    raise ConversationConflict(record.conversation_id)
                 given = {"state": state, "expected_version": version}
-                append(writer, session, batch, own, **given)
+                append(writer, session, batch, run, **given)
 
     def _move(self, stored: _Stored, record: ConversationRecord, base: str | None) -> Session:
         session = self.repository.update_session(

@@ -159,6 +159,16 @@ class ChatLedgerRuns(AbstractCapability[Any]):
         )
 
 
+def count_unsaved(repository: Repository, messages: Sequence[ModelMessage]) -> None:
+    """Count the replies of recorded runs whose save was refused. A later one adds nothing."""
+    for reply in (message for message in messages if isinstance(message, ModelResponse)):
+        record = recorded.get((repository.owner, reply.run_id or ""))
+        if record and (time := reply.timestamp.timestamp()) not in record.saved | record.counted:
+            record.counted.add(time)
+            usage, model = usage_of_reply(reply), reply.model_name or ""
+            repository.record_usage(usage, model=model, run=record.run)
+
+
 def _free(repository: Repository, key: str) -> None:
     with repository.transaction() as transaction:
         free_key(transaction, key)

@@ -225,10 +225,10 @@ class _Account(Account):
             return
         session_id, key = self.run.session_id, str(self.run.key)
         status, cause = ending(error, is_complete=self.has_ended)
+        for call in calls:
+            call.record(repository, self.run)
         with suppress(NotFoundError):  # The session was deleted.
             run = repository.record_run(session_id, key, status=status, error=cause)
-            for call in calls:
-                call.record(repository, run)
             if status == "waiting" and (ids := list(unanswered(repository, run))):
                 repository.record_run(session_id, key, status=status, waiting_for=ids)
 
@@ -329,7 +329,12 @@ def _is_session(repository: Repository, session: int | str, session_id: int) -> 
 def _append_reply(repository: Repository, run: Run, reply: Message, *, after: int) -> Message:
     """Store a reply, without its key if an older one holds that, as when it came from a cache."""
     with suppress(ConflictError):
-        [stored] = _append(repository, run, [reply])
+        try:
+            [stored] = _append(repository, run, [reply])
+        except NotFoundError:  # The session has been deleted, but the call is paid for.
+            if reply.usage:
+                repository.record_usage(reply.usage, model=reply.model, key=reply.key, run=run)
+            raise
         if stored.position > after and not stored.deleted_at:
             return stored
     return _append(repository, run, [reply.to_model()])[0]
