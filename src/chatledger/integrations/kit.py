@@ -88,6 +88,7 @@ __all__ = [
     "dig",
     "dollars",
     "each_session",
+    "embed",
     "embedder_of",
     "finish_reason",
     "flatten",
@@ -147,6 +148,11 @@ def check_repository(given: object) -> None:
 def embedder_of(repository: Repository | AsyncRepository) -> Embedder | None:
     """The `embedder` that the repository was given."""
     return repository._store.database.settings.embedder
+
+
+def embed(repository: Repository, texts: Sequence[str]) -> list[list[float]]:
+    """Unit vectors from the repository's embedder, whether that is sync or async."""
+    return repository._embed(texts)
 
 
 def in_transaction(repository: Repository | AsyncRepository) -> bool:
