@@ -332,8 +332,8 @@ def _append_reply(repository: Repository, run: Run, reply: Message, *, after: in
         try:
             [stored] = _append(repository, run, [reply])
         except NotFoundError:  # The session has been deleted, but the call is paid for.
-            if reply.usage:
-                repository.record_usage(reply.usage, model=reply.model, key=reply.key, run=run)
+            if usage := reply.to_model().usage:
+                repository.record_usage(usage, model=reply.model, key=reply.key, run=run)
             raise
         if stored.position > after and not stored.deleted_at:
             return stored
