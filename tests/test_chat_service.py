@@ -1,5 +1,6 @@
 """The example service: its routes, its real model against a mock server, and its page."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 import uuid
 import zlib
 from contextlib import contextmanager
@@ -107,6 +109,25 @@ def test_a_long_chat_is_compacted_and_still_shown_whole(http, chats, monkeypatch
     summary, question, reply = chats.list_messages("trip")
     assert (summary.is_summary, reply.text) == (True, f"You said: {question.text}")
     assert len(http.get("/api/chat/trip").json()["messages"]) == 4
+    assert "summary" in [total.name for total in chats.usage(by="name")]
+
+
+def test_a_stop_does_not_make_the_summary_free(http, chats, monkeypatch):
+    send(http, "First")
+    monkeypatch.setattr(agent, "COMPACT_ABOVE_TOKENS", 0)
+    monkeypatch.setattr(agent, "KEEP_TOKENS", 30)
+    stream = ScriptedModel.stream
+
+    async def stopped_meanwhile(model, **request):
+        await asyncio.to_thread(chats.stop_run, "trip")
+        async for chunk in stream(model, **request):
+            yield chunk
+
+    monkeypatch.setattr(ScriptedModel, "stream", stopped_meanwhile)
+    assert '"abort"' in send(http, "Second " * 12).text
+    deadline = time.monotonic() + 30
+    while not chats.list_messages("trip")[0].is_summary and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert "summary" in [total.name for total in chats.usage(by="name")]
 
 

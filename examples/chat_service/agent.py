@@ -1,8 +1,9 @@
 """One whole answer: the model, its tool, and a summary once the chat has grown long."""
 
+import asyncio
 from contextlib import aclosing, suppress
 
-from chatledger import AsyncLiveRun, AsyncRepository, ChatMessage, ConflictError, ToolCall
+from chatledger import AsyncLiveRun, AsyncRepository, ChatMessage, ConflictError, ToolCall, Usage
 from chatledger.formats import openai_chat
 
 from .model import Model
@@ -29,7 +30,8 @@ async def execute(call: ToolCall) -> ChatMessage:
 async def answer(model: Model, chats: AsyncRepository, chat: str, run: AsyncLiveRun) -> None:
     for call in run.approved:  # Each is handed out once, however many clicks raced.
         await run.append(await execute(call))
-    await compact_if_long(model, chats, chat, run)
+    # Only the end of the summary says what it cost, so a stop must not cut it off.
+    await asyncio.shield(compact_if_long(model, chats, chat, run))
     context = await chats.get_context(chat, max_tokens=CONTEXT_TOKENS, instructions=INSTRUCTIONS)
     request = openai_chat.encode(context.messages)
     async with (
@@ -53,7 +55,6 @@ async def compact_if_long(
     order = ChatMessage(role="user", content="Summarise our conversation. Keep every decision.")
     chunks = [chunk async for chunk in model.stream(**openai_chat.encode([*plan.messages, order]))]
     [summary] = openai_chat.decode_stream(chunks)
-    if summary.usage:
-        await run.record_usage(summary.usage, model=model.name, name="summary")
+    await run.record_usage(summary.usage or Usage(), model=model.name, name="summary")
     with suppress(ConflictError):  # Those messages have changed meanwhile.
         await chats.apply_compaction(plan, ChatMessage(role="user", content=summary.text))
