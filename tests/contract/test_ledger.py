@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import func, select
 
-from chatledger import InvalidInputError, Message, NotFoundError, Usage
+from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Usage
 from chatledger.db.schema import metadata, spend
 from tests.contract.helpers import assistant, at_once, chat, user
 
@@ -140,6 +140,36 @@ def test_an_estimate_trusts_no_imported_counts(priced):
     assert (total.estimated, 90 < total.total_tokens < 220) == (1, True)
 
 
+def test_an_edited_export_does_not_make_a_long_context_cheap(priced):
+    chat(priced, "SHORT", paid())
+    edited = priced.export_history("chat").to_json().replace("SHORT", WORDS * 1000)
+    priced.import_history(io.BytesIO(edited.encode()), key="edited")
+    priced.append("edited", Message(role="assistant", content="a", status="interrupted"))
+    assert priced.usage("edited")[0].prompt_tokens > 8000
+
+
+@pytest.mark.parametrize("meanwhile", ["stop_run", "clear_messages", "purge_session"])
+def test_a_reply_that_comes_too_late_for_its_run_is_spend_once(repo, limit, meanwhile):
+    limit(stop_seconds=0, run_poll_seconds=1e6)
+    chat(repo, "q")
+    with suppress(ConflictError, NotFoundError), repo.start_run("chat") as run:
+        getattr(repo, meanwhile)("chat")
+        with suppress(ConflictError, NotFoundError):
+            run.append(paid())
+        run.append(paid())
+    assert [(t.messages, t.cost) for t in repo.usage()] == [(1, Decimal("0.5"))]
+
+
+def test_a_late_repeat_of_a_stored_reply_is_not_spend_again(repo, limit):
+    limit(stop_seconds=0, run_poll_seconds=1e6)
+    chat(repo, "q")
+    with repo.start_run("chat") as run:
+        run.append(reply := Message.from_model(paid(), key="k"))
+        repo.stop_run("chat")
+        run.append(reply)
+    assert spent(repo) == Decimal("0.5")
+
+
 def test_the_counts_at_a_streams_start_do_not_make_its_text_free(priced):
     chat(priced, "q")
     usage = {"input_tokens": 500, "output_tokens": 1}
@@ -150,6 +180,18 @@ def test_the_counts_at_a_streams_start_do_not_make_its_text_free(priced):
         reply.feed({"type": "content_block_start", "index": 0, "content_block": block})
     [total] = priced.usage()
     assert (total.estimated, total.prompt_tokens, total.completion_tokens > 80) == (1, 500, True)
+
+
+@pytest.mark.parametrize(("told", "estimated"), [(1, 1), (90, 0)])
+def test_early_counts_from_the_host_do_not_make_the_text_free(priced, told, estimated):
+    chat(priced, "q")
+    with suppress(OSError), priced.stream_message("chat", model="m") as reply:
+        reply.usage = Usage(prompt_tokens=500, completion_tokens=told)
+        reply.add_text(WORDS * 10)
+        raise OSError
+    [total] = priced.usage()
+    assert (total.estimated, total.prompt_tokens) == (estimated, 500)
+    assert total.completion_tokens > 80
 
 
 @pytest.mark.parametrize("meanwhile", ["stop", "purge"])

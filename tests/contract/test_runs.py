@@ -387,3 +387,18 @@ def test_a_frameworks_runs_may_overlap_and_are_not_ours_to_stop(repo, clock):
         (second.run_id, "abandoned", []),
         (first.run_id, "waiting", ["x"]),
     ]
+
+
+def test_one_decision_never_stands_for_two_calls(repo):
+    chat(repo, "q")
+    with repo.start_run("chat") as run:
+        run.append(calling("a"))
+        run.request_approval("a", "a")
+        run.request_approval("a")
+        run.append(calling("a"), calling("b", "b"))
+        for call_id in "ab":
+            with pytest.raises(InvalidInputError, match="the same id"):
+                run.request_approval(call_id)
+    repo.decide_call("chat", "a", approved=True)
+    with repo.resume_run("chat") as run:
+        assert len(run.approved) == 1

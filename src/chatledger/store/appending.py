@@ -260,7 +260,9 @@ def _in_one_statement(
         more + _charge_sql(scope.quoted(spend.name), tuple(spent)) if spent else more,
         plain_sql(scope),
     )
-    reservation = _reservation(session, drafts, expected_version) | upsert_parameters(scope, state)
+    reservation = _reservation(session, drafts, expected_version)
+    if state:
+        reservation |= upsert_parameters(scope, state)
     if spent:
         reservation["spent"] = postgres.as_json(spent)
     counters = scope.execute(statement, rows=postgres.as_json(columns), **reservation).first()

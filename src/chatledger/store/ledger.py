@@ -130,6 +130,23 @@ def charge(scope: Scope, stored: Sequence[Message], name: str = "") -> None:
         scope.dialect.insert(scope, spend, as_columns(scope.owner, entries))
 
 
+def charge_refused(scope: Scope, session_id: int, drafts: Sequence[Message], name: str) -> None:
+    """Enter the counted replies that a run could no longer store, once however often it tries."""
+    given = [each for draft in drafts for each in (draft.message_id, draft.key) if each]
+    known = rows.fetch_by_name(scope, session_id, given, locked=False, load_media=False)
+    fields = {"session_id": session_id, "created_at": now_ms()}
+    calls = [
+        draft.model_copy(update=fields)
+        for draft in calls_in(drafts)
+        if has_usage(vars(draft)) and not known.keys() & {draft.message_id, draft.key}
+    ]
+    add_costs(scope.settings, calls)
+    entries = [entry_for(call, name) for call in calls]
+    for number, entry in enumerate(entries):
+        entry["entry_id"] = digest(number, *itemgetter("run_id", "model", *COUNTS)(entry))
+    add_once(scope, entries)
+
+
 def call_entry(
     settings: Settings, usage: Usage, model: str, name: str, key: str | None, run_id: int
 ) -> Entry:
@@ -223,8 +240,9 @@ def _counted(scope: Scope, reply: Message) -> int:
     """0 if the history ahead of it has changed since, or if only an imported file vouches."""
     spent_at = min(reply.created_at, LAST_MS)
     tokens = min(reply.prompt_tokens + reply.completion_tokens, MAX_INT64)
-    named = {"session": reply.session_id, "place": reply.position, "tokens": tokens}
-    is_known = scope.execute(_IS_KNOWN, at=spent_at, on=spent_at // DAY_MS, **named).first()
+    named = {"session": reply.session_id, "run": reply.run_id, "place": reply.position}
+    when = {"at": spent_at, "on": spent_at // DAY_MS}
+    is_known = scope.execute(_IS_KNOWN, tokens=tokens, **named, **when).first()
     return tokens if is_known else 0
 
 
@@ -232,6 +250,8 @@ _EDITED = select(sessions.c.edited_through).where(in_session(sessions, bindparam
 _IS_KNOWN = (
     select(_s.calls)
     .where(owned(spend), _s.day == bindparam("on"), _s.spent_at == bindparam("at"))
+    # An edited export keeps its replies' times. Adding 0 keeps planners on the index of days.
+    .where(_s.session_id + 0 == bindparam("session"), _s.run_id + 0 == bindparam("run"))
     .where(_s.total_tokens >= bindparam("tokens"), _EDITED.scalar_subquery() < bindparam("place"))
     .limit(1)
 )

@@ -122,7 +122,10 @@ class _Block(Caller):
     def append(
         self, *messages: Draft, state: Mapping[Key, StateValue] | None = None
     ) -> list[Message]:
-        """Add messages to the run, as the repository's `append` does. A stop leaves the block."""
+        """Add messages to the run, as the repository's `append` does. A stop leaves the block.
+
+        A reply with counts is spend, even if it comes too late to be stored.
+        """
         drafts = self._own(cast("Sequence[Message]", messages))
         sizes_within_limits(self._store.database.settings, drafts, state)
 
@@ -134,7 +137,11 @@ class _Block(Caller):
             _anchor(scope, run, stored)
             return stored
 
-        stored = self._store.write(add)
+        try:
+            stored = self._store.write(add)
+        except (Stopped, ConflictError, NotFoundError):
+            self._store.write(ledger.charge_refused, self._run.session_id, drafts, self._run.name)
+            raise
         self._hold.leave_if_over()  # Only now: a result that came during the stop has still run.
         return stored
 
@@ -184,6 +191,9 @@ class _Block(Caller):
             asked = mark_calls(scope, row, run, [""], "requested", call_ids)
             if missing := set(call_ids).difference(undecided(run), (call.id for call in asked)):
                 raise NotFoundError(f"the run has no call {min(missing)!r} that could still be run")
+            waiting = [*undecided(run), *(call.id for call in asked)]
+            if len(set(waiting)) < len(waiting):  # One decision would release them all.
+                raise InvalidInputError("two calls that would wait have the same id")
             change_run(scope, run, waiting_for=as_waiting_for([*undecided(run), *call_ids]))
 
         self._store.write(ask)

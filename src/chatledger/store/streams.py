@@ -459,7 +459,11 @@ class Writer:
             self.heard.close()
             raise fault
         if time.monotonic() - self._saved_at >= self._interval:
-            self._try_to_save(was_saved)
+            try:
+                self._try_to_save(was_saved)
+            except BaseException:  # The host may go on, and followers would miss these words.
+                self.heard.close()
+                raise
         self._leave_if_over()
         self.heard.add(words)
 
@@ -614,7 +618,9 @@ class Writer:
             add_costs(self._store.database.settings, drafts)
 
         def charge(scope: Scope) -> None:
-            is_counted = self.usage or self.final or (self.assembler and self.assembler.complete)
+            # Counts that the host has set may be those from the stream's start.
+            is_billed = self.usage and self.usage.cost is not None
+            is_counted = is_billed or self.final or (self.assembler and self.assembler.complete)
             ending = "interrupted" if self.stopped and status != "streaming" else status
             self._meter.read(scope, drafts, ending, is_counted=bool(is_counted))
 
