@@ -94,6 +94,7 @@ def test_erasing_leaves_no_row_of_the_owner(root, empty_url, backend):
     alice, bob = root.for_owner("alice"), root.for_owner("bob")
     chat(bob, "word")
     chat(alice, "word", "secret")
+    root.update_index(all_owners=True)
     terms = dict(execute(empty_url, "SELECT owner, max(terms) FROM chatledger_search GROUP BY 1"))
     alice.compact_messages("chat", "summary")
     alice.fork_session("chat", key="fork")
@@ -110,8 +111,8 @@ def test_erasing_leaves_no_row_of_the_owner(root, empty_url, backend):
             blocks = b"".join(
                 connection.scalars(text("SELECT block FROM chatledger_search_fts_data"))
             )
-            assert terms["bob"].encode() in blocks
-            assert terms["alice"][2:].encode() not in blocks
+            assert all(term.encode() in blocks for term in terms["bob"].split())
+            assert not any(term[2:].encode() in blocks for term in terms["alice"].split())
     assert len(bob.search("word").items) == 1
 
 

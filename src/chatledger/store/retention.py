@@ -72,6 +72,7 @@ from chatledger.store.sessions import (
     to_session,
 )
 from chatledger.store.state import OF_OWNER
+from chatledger.store.storage import IS_CHAT
 
 R = TypeVar("R")
 Age = Annotated[timedelta, Field(strict=True, ge=timedelta(0))]
@@ -108,7 +109,8 @@ class RetentionMethods(BaseRepository):
         """Delete for good what was soft-deleted `deleted_for` ago, or is idle for `idle_for`.
 
         Setting state and importing end idleness. If a purge is killed, the next one finishes it,
-        and a session whose deletion has begun cannot be restored.
+        and a session whose deletion has begun cannot be restored. An adapter's artifacts and
+        memories are never idle.
 
         The first covers sessions and single messages, the second whole sessions. A session that is
         written meanwhile is spared. One that a host's foreign key holds stays whole, and is in the
@@ -124,7 +126,8 @@ class RetentionMethods(BaseRepository):
             expired.append(sessions.c.deleted_at.between(1, _ago(deleted_for)))
         if idle_for is not None:
             since = _ago(idle_for)
-            expired.append(and_(sessions.c.updated_at <= since, sessions.c.written_at <= since))
+            is_idle = and_(sessions.c.updated_at <= since, sessions.c.written_at <= since)
+            expired.append(and_(is_idle, IS_CHAT))
         doomed, job = or_(*expired), _Purge(store, dry_run, batch_size)
         for owner in job.media.owners(all_owners):
             for session_id in session_ids(owner, doomed):
@@ -197,7 +200,7 @@ class _Purge:
     def finish(self) -> PurgeReport:
         deleter = self.media.deleter
         self.report.media, self.report.media_left = deleter.deleted, len(deleter.left)
-        if not self.dry_run and (self.report.sessions or self.report.messages):
+        if not self.dry_run and (self.report.sessions or self.report.messages or self.report.media):
             empty_log(self.store)
         deleter.warn()
         return self.report
