@@ -27,6 +27,7 @@ WRITES = {
     "planned summary": lambda r, _: r.apply_compaction(r.plan_compaction("chat"), LARGE),
     "title": lambda r, _: r.update_session("chat", title=LARGE),
     "new session": lambda r, _: r.create_session(metadata={"a": LARGE}),
+    "fork": lambda r, _: r.fork_session("chat", title=LARGE),
     "keyed session": lambda r, _: r.get_or_create_session("other", title=LARGE),
 }
 

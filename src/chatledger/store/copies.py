@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_json
 from sqlalchemy import select
 
 from chatledger.db.schema import asides, messages
@@ -73,6 +74,7 @@ class CopyMethods(BaseRepository):
         refused: use the saver's `copy_thread`.
         """
         scope = self._scope
+        scope.settings.check_bytes(len(to_json([title, metadata])), "this session")
         source = lock_session(scope, session)
         if key:  # A graph would start on it with no state.
             refuse_on_thread(scope, source)
