@@ -16,11 +16,13 @@ from chatledger import (
     FormatError,
     ImagePart,
     ImportLimits,
+    InvalidInputError,
     Message,
     OpaquePart,
     Repository,
     TextPart,
     ToolCall,
+    Usage,
 )
 from chatledger.db import schema as tables
 from chatledger.models.messages import PART_TYPES, Breakdown
@@ -345,13 +347,43 @@ def test_damaged_bytes_in_state_are_refused(local):
     assert "damaged" in restored(local.for_owner("b"), data).failed[0].reason
 
 
-def test_a_session_of_too_many_messages_is_refused_alone(local):
+def test_the_limit_on_messages_does_not_hold_for_a_backup(local):
     for key, count in ("long", 3), ("short", 2):
         local.append(local.create_session(key=key).session_id, *[user("a")] * count)
     data, target = exported(local, "chatledger"), local.for_owner("new")
     report = restored(target, data, limits=ImportLimits(max_messages=2))
-    assert (counts(report), "raise `max_messages`" in report.failed[0].reason) == ((1, 0, 1), True)
-    assert counts(restored(target, data)) == (1, 1, 0)
+    assert (counts(report), texts(target, "long")) == ((2, 0, 0), ["a"] * 3)
+
+
+def test_a_second_restore_gives_a_run_its_end_and_never_takes_it_back(repo, local):
+    local.create_session(key="s")
+    with local.start_run("s") as run:
+        run.append(user("q"))
+        during = exported(local, "chatledger")
+    after = exported(local, "chatledger")
+    restored(repo, during)
+    assert counts(restored(repo, after)) == (1, 0, 0)
+    assert counts(restored(repo, during)) == counts(restored(repo, after)) == (0, 1, 0)
+    assert [run.status for run in repo.list_runs("s").items] == ["complete"]
+
+
+@pytest.mark.parametrize("added", [1, 3])
+def test_a_session_that_went_on_in_both_databases_is_not_taken_for_restored(repo, local, added):
+    local.create_session(key="s")
+    restored(repo, exported(local, "chatledger"))
+    local.append("s", *[Message(role="user", content="there", created_at=5)] * added)
+    for text in "ab":
+        repo.append("s", user(text))
+    assert "differs" in restored(repo, exported(local, "chatledger")).failed[0].reason
+    assert texts(repo, "s") == ["a", "b"]
+
+
+def test_a_backup_does_not_pass_over_owners_who_have_only_spend(empty_url):
+    with Repository(empty_url) as whole:
+        whole.upgrade()
+        whole.for_owner("ann").record_usage(Usage(prompt_tokens=3), model="m")
+        with pytest.raises(InvalidInputError, match="other owners"):
+            exported(whole, "chatledger")
 
 
 def everyones(repo):

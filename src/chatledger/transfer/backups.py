@@ -19,9 +19,10 @@ from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_core import to_json
+from sqlalchemy import select
 
 from chatledger.db.keys import Keyring, required
-from chatledger.db.schema import spend
+from chatledger.db.schema import messages, spend
 from chatledger.db.scope import Scope, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import (
@@ -69,7 +70,6 @@ from chatledger.transfer.conversations import (
     ImportEntry,
     ImportLimits,
     Refused,
-    check_messages,
     warn,
 )
 from chatledger.transfer.merging import ALREADY
@@ -80,6 +80,7 @@ VERSION = 3
 SPOOL_BYTES = 2**23
 _LINE_BYTES = 2**31  # Above the largest row of any of the databases.
 _SETTINGS = {"key", "title", "provider", "model", "metadata", "deleted_at"}
+_ENDS = "complete", "stopped", "failed"  # A run that was saved while it ran is then abandoned.
 # The kinds of line that each kind of block may hold.
 _HOLDS = {
     "session": ("message", "aside", "run", "state"),
@@ -147,10 +148,8 @@ class Writer:
         all_owners: bool,
         session_ids: list[int] | None,
     ) -> None:
-        self._spenders, self._session_ids = (
-            store.read(ledger.ledger_owners, all_owners),
-            session_ids,
-        )
+        self._spenders = store.read(ledger.ledger_owners, all_owners)
+        self._session_ids = session_ids
         self._store, self._file, self._blocks = store, file, 0
         self._spelling = Spelling(store.database.settings.keyring if encrypt else None)
         self._keys: set[tuple[str, str]] = set()
@@ -419,7 +418,6 @@ def _sessions(
                 case _ if saved and (kinds := [k for k in _HOLDS[saved.kind] if k in fields]):
                     kind = kinds[0]
                     counts[kind] += 1
-                    check_messages(counts["message"], limits.max_messages)
                     keep(spool, [kind.encode(), line, b"\n"])
                 case {"messages": expected} if saved:
                     _check_counts(counts, expected, fields.get("others", 0))
@@ -444,8 +442,8 @@ def _require(holds: object, problem: str) -> None:
         raise FormatError(problem)
 
 
-def _check_counts(counts: Counter[str], messages: object, others: object) -> None:
-    _require(messages == counts["message"], "some of the session's messages are missing")
+def _check_counts(counts: Counter[str], expected: object, others: object) -> None:
+    _require(expected == counts["message"], "some of the session's messages are missing")
     has_others = others == counts.total() - counts["message"]
     _require(has_others, "some state or variants are missing, or some runs or spend")
 
@@ -491,10 +489,19 @@ def _restore_ledger(scope: Scope, store: Store, saved: Saved) -> None:
         ledger.add_receipts(scope, [digest for line in some for digest in line.digests])
 
 
-def _restore_runs(scope: Scope, store: Store, saved: Saved, *, overwrite: bool) -> None:
+def _restore_runs(scope: Scope, store: Store, saved: Saved, stored: Mapping[int, str]) -> bool:
+    """Whether any was written. One with a `stored` status is replaced only to give it its end."""
+    has_written = False
     for batch in _spooled(store, saved, "run", _SavedRun):
         _require(all(run.parent_id < run.run_id for run in batch), "a run is its own ancestor")
-        put_runs(scope, saved.session.session_id, [*map(vars, batch)], overwrite=overwrite)
+        later = [
+            vars(run)
+            for run in batch
+            if run.run_id not in stored or (run.status in _ENDS and stored[run.run_id] not in _ENDS)
+        ]
+        put_runs(scope, saved.session.session_id, later, overwrite=True)
+        has_written |= bool(later)
+    return has_written
 
 
 def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
@@ -510,9 +517,10 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
         if "created_at" in changed:
             raise ConflictError(f"the id {row.session_id} belongs to another session")
         if not changed:
-            _restore_runs(scope, store, saved, overwrite=False)
-            return 0, _restore_state(scope, store, saved, row)
+            return 0, _restore_unversioned(scope, store, saved, row)
         if row.version > saved.session.version:
+            if _went_another_way(scope, store, saved, row):
+                raise _differs(row)
             return 0, "a later version of it is stored"
         if "version" not in changed or changed & _SETTINGS:
             raise _differs(row)
@@ -522,11 +530,25 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
         put_asides(scope, row.session_id, list(map(vars, asides)))
     for values in _spooled_state(store, saved):
         put_state(scope, row.session_id, values)
-    _restore_runs(scope, store, saved, overwrite=True)
+    _restore_runs(scope, store, saved, {})
     added = _add_messages(scope, store, saved, row, stored)
     check_size(scope, columns)
     put_columns(scope, row, columns | {"written_at": now_ms()})
     return added, ""
+
+
+def _went_another_way(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> bool:
+    """Whether the backup has messages that the session never had. Both count from the same id."""
+    if saved.session.last_position > row.last_position:
+        return True
+    c = messages.c
+    query = select(c.message_id, c.created_at).where(of_session(row.session_id))
+    for batch in _spooled(store, saved, "message", _SavedMessage):
+        times = {message.message_id: message.created_at for message in batch}
+        found = scope.execute(query.where(c.message_id.in_(times))).all()
+        if any(times[message_id] != created_at for message_id, created_at in found):
+            return True
+    return False
 
 
 def _add_messages(
@@ -534,11 +556,11 @@ def _add_messages(
 ) -> int:
     """A later backup may add to a session, but never overwrites what is `stored` of it."""
     added = 0
-    for messages in _spooled(store, saved, "message", _SavedMessage):
+    for some in _spooled(store, saved, "message", _SavedMessage):
         kept = {
-            (m.position, m.tiebreak): m.kept_through for m in messages if m.kept_through is not None
+            (m.position, m.tiebreak): m.kept_through for m in some if m.kept_through is not None
         }
-        batch = [_placed(scope, saved, vars(message)) for message in messages]
+        batch = [_placed(scope, saved, vars(message)) for message in some]
         known = [old == new for new, old in zip(batch, stored, strict=False)]
         if not all(known):
             raise _differs(row)
@@ -555,13 +577,14 @@ def _add_messages(
     return added
 
 
-def _restore_state(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> str:
-    """Of a session in the backup's version. State has none, so only what was added can be told."""
+def _restore_unversioned(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> str:
+    """State and runs, of a session in the backup's version. Only what was added can be told."""
     names = _add_state(scope, store, saved)
     has_more = sum(map(len, state_pages(scope, row.session_id))) > names.total()
     if names["differing"] or (names["new"] and has_more):
         raise _differs(row, "its state differs")
-    if names["new"]:
+    statuses = {r["run_id"]: r["status"] for r in read_runs(scope, row.session_id, locked=True)}
+    if _restore_runs(scope, store, saved, statuses) or names["new"]:
         put_columns(scope, row, {"written_at": now_ms()})
         return ""
     return "all of it is stored, and further state" if has_more else ALREADY

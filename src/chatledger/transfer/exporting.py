@@ -18,6 +18,7 @@ from chatledger.errors import InvalidInputError, NotFoundError, StorageError, Tr
 from chatledger.models import ContentPart, Message, ReasoningPart, Run, Session, TextPart
 from chatledger.models.messages import MediaPart
 from chatledger.store.conditions import ON_LINE, UNARCHIVED, VISIBLE, of_session
+from chatledger.store.ledger import ledger_owners
 from chatledger.store.media import with_media
 from chatledger.store.messages import read_page
 from chatledger.store.methods import BaseRepository, Progress, SessionRef, operation
@@ -76,6 +77,8 @@ class ExportMethods(BaseRepository):
         list_all = partial(store.read, oldest_first, all_owners, is_backup)
         if sessions is None:
             require_whose(store, all_owners)
+            if is_backup and not (all_owners or store.is_owner_view):
+                _refuse_other_spenders(store)
             with_state = [*filter(has_state, store.each_owner(all_owners))] if is_backup else []
             listed = list_all()
         elif all_owners:
@@ -100,6 +103,13 @@ class ExportMethods(BaseRepository):
             written = write_each(writer.add_session)
             writer.close()
             return written
+
+
+def _refuse_other_spenders(store: Store) -> None:
+    if store.read(ledger_owners, all_owners=True) - {""}:  # Their sessions may all be purged.
+        raise InvalidInputError(
+            "other owners have spend here; say whose data is meant, by `all_owners` or `for_owner`"
+        )
 
 
 def _write_each(
