@@ -17,7 +17,7 @@ from google.genai.types import Content, Part
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 
-from chatledger import Embedder, InvalidInputError, Repository
+from chatledger import AsyncRepository, Embedder, InvalidInputError, Repository
 from chatledger.integrations.adk import (
     ChatLedgerArtifactService,
     ChatLedgerMemoryService,
@@ -123,6 +123,25 @@ def test_the_repositorys_embedder_catches_up_once_with_items_from_before_it(url,
     assert asked == ["tea"] * 3
 
 
+def test_an_async_embedder_serves_the_store_on_either_repository(url, chats, run):
+    async def answer(texts):
+        return embed(texts)
+
+    embedder = Embedder("m", lambda texts: answer(texts))
+    with Repository(url, embedder=embedder) as repo:
+        store = ChatLedgerMemoryStore(repo).for_owner(chats.owner)
+        store.put(("n",), "tea", {"text": "tea"}, index=["text"])
+        run(store.aput(("n",), "milk", {"text": "milk"}, index=["text"]))
+        assert store.search(("n",), query="milk")[0].key == "milk"
+
+    async def best():
+        async with AsyncRepository(url, embedder=embedder) as repo:
+            store = ChatLedgerMemoryStore(repo).for_owner(chats.owner)
+            return (await store.asearch(("n",), query="milk"))[0]
+
+    assert run(best()).score == pytest.approx(1)
+
+
 def test_a_sync_node_of_an_async_graph_reaches_the_store(async_chats, run):
     def note(state, runtime):
         runtime.store.put(("notes",), "k", {"said": state["messages"][0].text})
@@ -190,6 +209,9 @@ def test_a_stored_chat_is_remembered_in_place(chats, run):
     assert remembered(run, memory, "Which invoice? " * 100) == ["My invoices go to Porto."]
     assert remembered(run, memory, "invoice", app_name="other") == []
     assert [found.key for found in chats.list_sessions().items] == ["chat"]
+    for _ in range(3):
+        chats.fork_session("chat")
+    assert remembered(run, memory, "invoice") == ["My invoices go to Porto."]
     chats.redact_message("chat", chats.list_messages("chat")[0].message_id)
     run(memory.add_session_to_memory(session))
     assert remembered(run, memory, "Porto") == []
@@ -203,6 +225,25 @@ def test_a_memory_that_is_added_comes_back_with_its_details(chats, run):
     for _ in range(2):
         run(memory.add_memory(**ANN, memories=[fact]))
     assert run(memory.search_memory(**ANN, query="tea")).memories == [fact]
+
+
+def test_what_is_saved_is_no_chat_and_never_idle(chats, run):
+    memory, artifacts = ChatLedgerMemoryService(chats), ChatLedgerArtifactService(chats)
+    file = ANN | {"filename": "user:plan"}
+    chats.create_session(key="plain")
+    chats.create_session(key="nested", metadata={"of": {"chatledger_storage": True}})
+    fact = MemoryEntry(id="f", content=event("Likes tea.").content)
+    run(memory.add_memory(**ANN, memories=[fact]))
+    run(artifacts.save_artifact(**file, artifact=Part(text="Go")))
+    assert [found.key for found in chats.list_sessions(limit=2).items] == ["nested", "plain"]
+    assert len(chats.list_previews().items) == 2
+    assert chats.purge(idle_for=timedelta(0)).sessions == 2
+    assert len(chats.list_sessions(metadata={"chatledger_storage": True}).items) == 2
+    assert run(artifacts.load_artifact(**file)).text == "Go"
+    assert remembered(run, memory, "tea") == ["Likes tea."]
+    run(memory.delete_memory(**ANN, memory_id="f"))
+    assert remembered(run, memory, "tea") == []
+    assert chats.erase_owner().sessions == 2
 
 
 # ADK's artifacts

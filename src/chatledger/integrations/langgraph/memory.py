@@ -17,6 +17,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Self, cast
 
 from langgraph.store.base import (
@@ -37,7 +38,7 @@ from langgraph.store.base import (
 )
 
 from chatledger import AsyncRepository, InvalidInputError, Repository
-from chatledger.integrations.kit import Json, awaited, check_repository, embedder_of
+from chatledger.integrations.kit import Json, awaited, check_repository, embed, embedder_of
 
 _ITEMS, _VECTORS, _LOCK = (
     "langgraph_store/item/",
@@ -75,7 +76,8 @@ class ChatLedgerMemoryStore(BaseStore):
             named = (getattr(self._embeddings, name, "") for name in ("model", "model_name"))
             self._model = " ".join(n for n in (str(index.get("dims")), *named) if type(n) is str)
         elif embedder := embedder_of(repository):
-            self._embeddings = ensure_embeddings(cast("Any", embedder.embed))
+            call = partial(awaited, embed) if self._is_async else embed
+            self._embeddings = ensure_embeddings(partial(cast("Any", call), repository))
             self._model = embedder.name
         self._loop = [_running_loop()]  # In a list, so that the views share it.
 
