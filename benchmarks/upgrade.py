@@ -23,7 +23,7 @@ async def run(lab: Lab) -> AsyncIterator[Table]:
             query(
                 url,
                 "UPDATE chatledger_messages SET inherited = false, prompt_tokens = 90,"
-                " completion_tokens = 10, total_tokens = 100 WHERE position % 2 = 0",
+                " completion_tokens = 10, total_tokens = 100 WHERE (position & 1) = 0",
             )
             with Repository(url) as repo:
                 start = perf_counter()
