@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from chatledger import ChatMessage, ImagePart
+from chatledger import ChatMessage, ImagePart, Usage
 from chatledger.cli import main
 from tests.databases import execute
 
@@ -72,6 +72,14 @@ def test_erase_reaches_only_the_named_owner(cli, db, trip):
     db.for_owner("ada").create_session(key="a")
     assert "1 session and 0 messages" in cli("--owner", "ada", "erase", "--yes").out
     assert (keys(db), keys(db.for_owner("ada"))) == (["trip"], [])
+
+
+def test_erase_bills_another_owner(cli, db):
+    reply = ChatMessage(role="assistant", content="ok", usage=Usage(total_tokens=7))
+    db.for_owner("acme/ada").create_session(key="a")
+    db.for_owner("acme/ada").append("a", reply)
+    cli("--owner", "acme/ada", "erase", "--bill-to", "acme/left", "--yes")
+    assert db.for_owner("acme/left").usage()[0].total_tokens == 7
 
 
 def test_erase_asks_about_an_owner_who_has_only_state(cli, db):

@@ -29,6 +29,17 @@ def chat(repo, key, *messages, **fields):
     return repo.append(key, *said)
 
 
+def test_an_empty_backup_replaces_only_an_empty_one(root, tmp_path):
+    path, mistyped = tmp_path / "backup.jsonl", root.for_owner("aad")
+    assert [mistyped.export_file(path, format="chatledger") for _ in range(2)] == [0, 0]
+    chat(root.for_owner("ada"), "trip", "Hello")
+    root.for_owner("ada").export_file(path, format="chatledger")
+    good = path.read_bytes()
+    with pytest.raises(InvalidInputError, match="was not replaced"):
+        mistyped.export_file(path, format="chatledger")
+    assert path.read_bytes() == good
+
+
 def test_lines_keep_their_order_and_their_other_keys(repo):
     tools = [{"type": "function", "function": {"name": "f"}}]
     lines = [request(str(n), "ok", tools=tools, parallel_tool_calls=False) for n in range(5)]

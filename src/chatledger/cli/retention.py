@@ -72,13 +72,21 @@ def purge(
         _destroy(run, one, f"Purging {named(found)}", dry_run, yes)
 
 
-def erase(context: typer.Context, dry_run: DryRun = False, yes: Yes = False) -> None:
+def erase(
+    context: typer.Context,
+    bill_to: Annotated[
+        str, typer.Option(metavar="OWNER", help="Who keeps the totals of what they spent.")
+    ] = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
     """Delete everything of the owner named by --owner, for good."""
     run = invocation(context)
     if run.owner is None:
         raise UsageError("name the owner to erase with --owner; the default owner is --owner ''")
     action = f"Erasing {named_owner(run.owner)}"
-    _destroy(run, run.chats.erase_owner, action, dry_run, yes, " and any state")
+    erase_owner = partial(run.chats.erase_owner, bill_to=bill_to)
+    _destroy(run, erase_owner, action, dry_run, yes, " and any state")
 
 
 def _destroy(

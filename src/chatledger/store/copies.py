@@ -174,6 +174,13 @@ def put_kept(scope: Scope, session_id: int, kept: Mapping[Place, int]) -> None:
         set_columns(scope, of_session(session_id), *there, kept_through=through)
 
 
+def creation_times(scope: Scope, session_id: int, ids: Sequence[int]) -> dict[int, int]:
+    """By message id, for those of the `ids` that are stored."""
+    c = messages.c
+    query = select(c.message_id, c.created_at).where(of_session(session_id), c.message_id.in_(ids))
+    return {found.message_id: found.created_at for found in scope.execute(query)}
+
+
 def state_pages(scope: Scope, session_id: int) -> Iterator[dict[str, Any]]:
     before = None
     while page := read_state(scope, session_id, before=before, last=_STATE_PAGE_SIZE, always=True):

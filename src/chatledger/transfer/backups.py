@@ -19,10 +19,9 @@ from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_core import to_json
-from sqlalchemy import select
 
 from chatledger.db.keys import Keyring, required
-from chatledger.db.schema import messages, spend
+from chatledger.db.schema import spend
 from chatledger.db.scope import Scope, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import (
@@ -51,7 +50,14 @@ from chatledger.models.messages import (
 )
 from chatledger.store import ledger
 from chatledger.store.conditions import Place, of_session
-from chatledger.store.copies import put_asides, put_kept, read_asides, read_kept, state_pages
+from chatledger.store.copies import (
+    creation_times,
+    put_asides,
+    put_kept,
+    read_asides,
+    read_kept,
+    state_pages,
+)
 from chatledger.store.methods import StateValue
 from chatledger.store.rows import Placed, insert, pages
 from chatledger.store.runs import put_runs, read_runs
@@ -541,12 +547,9 @@ def _went_another_way(scope: Scope, store: Store, saved: Saved, row: SessionRow)
     """Whether the backup has messages that the session never had. Both count from the same id."""
     if saved.session.last_position > row.last_position:
         return True
-    c = messages.c
-    query = select(c.message_id, c.created_at).where(of_session(row.session_id))
     for batch in _spooled(store, saved, "message", _SavedMessage):
         times = {message.message_id: message.created_at for message in batch}
-        found = scope.execute(query.where(c.message_id.in_(times))).all()
-        if any(times[message_id] != created_at for message_id, created_at in found):
+        if not creation_times(scope, row.session_id, [*times]).items() <= times.items():
             return True
     return False
 

@@ -102,7 +102,19 @@ class ExportMethods(BaseRepository):
                 writer.add_owner_state(owner)
             written = write_each(writer.add_session)
             writer.close()
+            store.blocking(_refuse_emptying, target, file, written + len(with_state))
             return written
+
+
+def _refuse_emptying(target: File, backup: IO[bytes], saved: int) -> None:
+    """A mistyped owner or database must not replace a good backup with an empty one."""
+    if saved or not isinstance(target, Path):
+        return
+    if target.is_file() and target.stat().st_size > backup.tell():
+        raise InvalidInputError(
+            f"there is no session to back up, so {name_of(target)} was not replaced;"
+            " check the owner and the database, or remove the file"
+        )
 
 
 def _refuse_other_spenders(store: Store) -> None:
