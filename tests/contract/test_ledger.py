@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import func, select
 
-from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Usage
+from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Repository, Usage
 from chatledger.db.schema import metadata, spend
 from tests.contract.helpers import assistant, at_once, chat, user
 
@@ -29,7 +29,10 @@ def spent(chats, **options):
 
 
 def scalars(repo, query):
-    return repo._store.read(lambda scope: scope.scalars(query))
+    def read(sync):
+        return sync._store.read(lambda scope: scope.scalars(query))
+
+    return read(repo) if isinstance(repo, Repository) else repo.run_sync(read)
 
 
 def backup_of(repo, **options):
