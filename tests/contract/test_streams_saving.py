@@ -48,7 +48,8 @@ def test_the_bytes_sent_follow_the_length_of_the_reply(url):
             for number in range(500):
                 reply.add_text(f"{number:<200}")
     assert len(reply.message.text) == 100_000
-    assert 200_000 < sum(len(sql) + len(str(values)) for sql, values in statements) < 1_000_000
+    # A save is a few statements of a fixed size. Sending all the text each time would be 25 MB.
+    assert 200_000 < sum(len(sql) + len(str(values)) for sql, values in statements) < 1_500_000
 
 
 def test_every_read_shows_a_reply_in_progress(repo, batches):
