@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import inspect, select, text
 
 from chatledger import FormatError, LimitError, Repository, metadata
-from chatledger.db.schema import search_terms
+from chatledger.db.schema import search_terms, spend
 from chatledger.transfer.exporting import FORMATS
 from tests.contract.helpers import user
 from tests.databases import SERVERS, execute, plain_engine
@@ -108,9 +108,10 @@ def rows_of(url):
         tables = [*metadata.sorted_tables, search_terms]
         assert inspect(connection).has_table(search_terms.name)
         stored = select(text("*"))  # The columns' types cannot read what is encrypted.
-        yield lambda repo: [
+        yield lambda repo, but=None: [
             sorted(map(repr, connection.execute(stored.where(table.c.owner == repo.owner))))
             for table in tables
+            if table is not but
         ]
 
 
@@ -148,11 +149,12 @@ def use(repo, folder, random):
 )
 def test_a_damaged_file_is_stored_or_changes_nothing(root, rows_of, backend, owner, tmp_path, name):
     random, outcomes = seeded(f"{backend} {name}"), Counter()
+    ledger = spend if name == "chatledger" else None  # A block of its own, as the next test shows.
     for number in rounds(outcomes):
         repo, sample = root.for_owner(f"{owner}-{number}"), random.choice(samples(name))
         if random.random() < 0.3:  # The damaged file then meets an earlier import of itself.
             repo.import_file(as_file(sample, name, random), format=name)
-        before, report = rows_of(repo), None
+        before, report = rows_of(repo, but=ledger), None
         file = garbled(as_file(damaged(sample, random), name, random), random)
         with suppress(FormatError, LimitError):
             report = repo.import_file(
@@ -162,9 +164,20 @@ def test_a_damaged_file_is_stored_or_changes_nothing(root, rows_of, backend, own
                 backups=True,
             )
         outcomes[stored := bool(report and report.imported)] += 1
-        assert (rows_of(repo) != before) == stored, number
+        assert (rows_of(repo, but=ledger) != before) == stored, number
         if stored:
             use(repo, tmp_path, random)
+
+
+def test_the_spend_of_a_damaged_session_is_restored_and_only_once(root, owner):
+    repo, backup = root.for_owner(owner), own_files()[0]
+    broken = [line | {"message": 1} if "message" in line else line for line in backup]
+    report = repo.import_file(jsonl(*broken), format="chatledger")
+    assert (report.imported, len(report.failed)) == ([], 1)
+    [total] = repo.usage()
+    assert total.total_tokens > 0
+    assert repo.import_file(jsonl(*backup), format="chatledger").imported
+    assert repo.usage() == [total]
 
 
 def test_a_damaged_history_file_replaces_a_session_or_changes_nothing(
