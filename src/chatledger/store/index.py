@@ -129,12 +129,21 @@ _SAID = SELECT_TEXT.add_columns(
     _c.status != "streaming",
     ON_LINE | (_c.line != _c.run_id),  # A sub-agent's messages are no part of the conversation.
 )
+_Known = dict[tuple[int, int], str]  # Texts, by the ids of their session and message.
 
 
 def read_said(
-    scope: Scope, spans: Iterable[Span], roles: Sequence[str] = TALK, *, locked: bool = False
+    scope: Scope,
+    spans: Iterable[Span],
+    roles: Sequence[str] = TALK,
+    *,
+    locked: bool = False,
+    known: _Known | None = None,
 ) -> Iterator[tuple[Place, list[Said]]]:
-    """The messages with text in each segment that these spans touch, if it has any."""
+    """The messages with text in each segment that these spans touch, if it has any.
+
+    A long row, as with inline media, is not fetched if its text is `known`.
+    """
     windows = defaultdict(list)  # Short sessions share a window, and so a statement.
     for session_id, first, last in spans:
         for low in range(first - first % SPAN, last + 1, _STEP):
@@ -147,14 +156,15 @@ def read_said(
             rows = scope.execute(query, ids=some, low=low, high=high, roles=roles).all()
             ordered = sorted(rows, key=itemgetter(3, 4, 5))
             for place, its in groupby(ordered, lambda row: (row[3], row[4] // SPAN)):
-                if said := [one for row in its if (one := _to_said(scope, row, locked))]:
+                if said := [one for row in its if (one := _to_said(scope, row, locked, known))]:
                     yield place, said
 
 
-def _to_said(scope: Scope, row: Any, locked: bool) -> Said | None:
+def _to_said(scope: Scope, row: Any, locked: bool, known: _Known | None) -> Said | None:
     content, parts, name, session_id, position, _, role, created_at, message_id = row
     sealer = sealer_of(scope)
-    if (text := to_text(sealer, content, parts)) is None:
+    text = known.get((session_id, message_id)) if known else None
+    if text is None and (text := to_text(sealer, content, parts)) is None:
         long = fetch_by_name(scope, session_id, [message_id], locked=locked, load_media=False)
         text = "".join(message.text for message in long.values())
     if not text.strip():
@@ -205,10 +215,11 @@ def _advance(scope: Scope, row: SessionRow, has_entries: bool) -> int:
     with overwriting(scope):  # Or a later redaction would leave the words in a free page.
         if has_entries and not row.indexed:  # An upgrade by a SQL script cannot delete old ones.
             scope.execute(search_terms.delete().where(in_session(search_terms, session_id)))
+        known = None
         if has_entries:  # An embedder may have moved the mark before there was such a table.
-            _add_entries(scope, session_id, start if row.indexed else 0, end)
+            known = _add_entries(scope, session_id, start if row.indexed else 0, end)
         # What lies beyond `end` is left out, since no change to it would void the segment.
-        fresh = dict(read_said(scope, spans, locked=True))
+        fresh = dict(read_said(scope, spans, locked=True, known=known))
         covered = {place: [m for m in said if m.position <= end] for place, said in fresh.items()}
         for place in stale.union(covered):
             if said := covered.get(place):
@@ -221,12 +232,16 @@ def _advance(scope: Scope, row: SessionRow, has_entries: bool) -> int:
     return int(end - start) + len(stale) * SPAN
 
 
-def _add_entries(scope: Scope, session_id: int, start: int, end: int) -> None:
+def _add_entries(scope: Scope, session_id: int, start: int, end: int) -> _Known:
+    """Returns the texts of the last step, so that its segments need not fetch them again."""
+    known: _Known = {}
     new = of_session(session_id), _c.position > start, _c.position <= end
     for page in pages(scope, *new, locked=True, load_media=False):
         # Release 0.2.0 has made entries of another kind, and a message that was moved has one.
         words.unindex_messages(scope, session_id, [message.message_id for message, _ in page])
         words.index_messages(scope, [message for message, _ in page])
+        known |= {(session_id, m.message_id): m.text for m, _ in page if m.position > end - _STEP}
+    return known
 
 
 def _lock_if_free(scope: Scope, session_id: int) -> SessionRow | None:
