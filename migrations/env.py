@@ -11,6 +11,7 @@ from sqlalchemy.schema import CreateSchema
 from chatledger import ChatLedgerError, Repository, metadata
 from chatledger.db.engines import driver_url
 from chatledger.db.migrating import HEAD, current_revision
+from chatledger.db.mysql import MySQL
 from chatledger.db.schema import VERSION_TABLE, AnyText, JsonObjectColumn
 from chatledger.db.scope import Scope
 
@@ -73,7 +74,13 @@ def migrate_locked(scope: Scope) -> None:
             if not is_upgrade or context.get_revision_argument() != HEAD:
                 raise CommandError("the schema is a later chatledger's; use that one's revisions")
             return
-        migrate(connection=scope.connection)
+
+        def keep_number(**_: object) -> None:
+            """MySQL has committed the step's DDL, so its number must outlast a later refusal."""
+            if isinstance(scope.dialect, MySQL):
+                scope.connection.exec_driver_sql("COMMIT")
+
+        migrate(connection=scope.connection, on_version_apply=keep_number)
 
 
 try:
