@@ -8,6 +8,7 @@ exactly. Everyone else learns from it only through the properties here (see `fac
 import math
 import re
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from decimal import Context, Decimal
 from operator import itemgetter, not_
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
@@ -158,6 +159,22 @@ def trusted(kind: type[V], fields: dict[str, Any], **state: Any) -> V:
         }
     )
     return value
+
+
+_ATOMS = {str, int, float, bool, bytes, Decimal, type(None)}
+
+
+def copied(value: Any) -> Any:
+    """A deep copy. For JSON and for our own values it is several times quicker than `deepcopy`."""
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        return trusted(kind, copied(value.__dict__)) if Value in kind.__mro__ else deepcopy(value)
+    twin = value.copy()
+    for place, item in value.items() if kind is dict else enumerate(value):
+        if (inner := type(item)) not in _ATOMS:
+            is_empty = (inner is dict or inner is list) and not item
+            twin[place] = inner() if is_empty else copied(item)
+    return twin
 
 
 MEDIA_ID = re.compile("[0-9a-f]{64}")
