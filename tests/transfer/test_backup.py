@@ -81,7 +81,7 @@ def fill(repo):
 
 def kept(table):
     """A restore counts as a write."""
-    return [column for column in table.c if column.name != "written_at"]
+    return [column for column in table.c if column.name not in ("written_at", "edition")]
 
 
 def rows(url):
@@ -157,7 +157,8 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
     session, message = lines["session"], lines["message"]
     assert lines["chatledger_backup"] == backup.VERSION
     assert {*lines["aside"], "owner", "session_id"} == set(tables.asides.c.keys())
-    assert {*session, "indexed", "indexed_through", "written_at"} == set(tables.sessions.c.keys())
+    local = "indexed", "indexed_through", "written_at", "edition"
+    assert {*session, *local} == set(tables.sessions.c.keys())
     assert {*lines["run"], "owner", "session_id"} == set(tables.runs.c.keys())
     assert {*lines["spend"], "owner", "day", "fold"} == set(tables.spend.c.keys())
     stored = {*Message.model_fields, "tiebreak", "kept_through"} - {"variants"}

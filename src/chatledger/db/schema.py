@@ -363,6 +363,9 @@ sessions = Table(
     *_required(BigInteger, "written_at", default="0"),
     # The derived index covers the messages up to this position. An append leaves it behind.
     *_required(BigInteger, "indexed_through", default="0"),
+    # Random, and new after each write but an append. Unlike a version, it never comes round again
+    # after a restore or a rollback, so it tells a cache that the messages it holds still stand.
+    *_required(BigInteger, "edition", default="0"),
     PrimaryKeyConstraint("owner", "session_id", name="chatledger_sessions_pk"),
     _index("sessions_key", "owner key", "key IS NOT NULL", unique=True),
     _index("sessions_recent", "owner deleted_at activity session_id", "deleted_at = 0"),

@@ -139,7 +139,7 @@ def append_carefully(
         results.append(twin or draft)
     if new or (state and not drafts):
         check_version(row, expected_version)
-        record_write(scope, row, **add_messages(scope, row, new))
+        record_write(scope, row, edition=row.edition, **add_messages(scope, row, new))
         ledger.charge(scope, new, run_name)
         put_state(scope, row.session_id, state or {})
     return results

@@ -118,13 +118,14 @@ def record_write(
     """Record a write to a locked session, and return its columns as they now are.
 
     `edited` says that the active history changed other than at its end. A `quiet` write is no
-    activity: the session keeps its place in the listing, and its idle time.
+    activity: the session keeps its place in the listing, and its idle time. A write that only
+    adds to the end passes the row's `edition`, so that caches keep what they hold.
     """
     now = now_us()
     times = {} if quiet else {"updated_at": now // 1000, "activity": now}
-    values = {"version": row.version + 1, **times, **values}
+    values = {"version": row.version + 1, "edition": new_id(), **times, **values}
     if edited:
-        values["edited_through"] = row.last_position
+        values |= {"edited_through": row.last_position, "edition": new_id()}
     put_columns(scope, row, values)
     return {**row._mapping, **values}
 
@@ -193,6 +194,7 @@ def _new_row(scope: Scope, session: Session) -> dict[str, Any]:
         "last_message_id": new_id(),
         "compacted_at": 0,
         "edited_through": 0,
+        "edition": new_id(),
         "indexed": False,
     }
 
@@ -255,6 +257,11 @@ class SessionMethods(BaseRepository):
     def get_session(self, session: SessionRef, *, include_deleted: bool = False) -> Session:
         """The session with this id (an int) or key (a str)."""
         return read_session(self._scope, session, include_deleted=include_deleted)
+
+    @reads
+    def _get_edition(self, session: SessionRef) -> tuple[Session, int]:
+        row = find_session(self._scope, session)
+        return to_session(row._mapping), row.edition
 
     @writes
     def update_session(

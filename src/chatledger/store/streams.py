@@ -288,7 +288,7 @@ def blank_reply(model: str, name: str, key: str | None, metadata: dict[str, Any]
 def add_reply(scope: Scope, row: SessionRow, draft: Message) -> Message:
     scope.settings.check_bytes(inline_bytes(draft), "this reply")
     new = stamped(scope, [draft], now_ms())
-    record_write(scope, row, **add_messages(scope, row, new))
+    record_write(scope, row, edition=row.edition, **add_messages(scope, row, new))
     return new[0]
 
 
@@ -659,7 +659,8 @@ class Writer:
                 changes["metadata"] = _merged(stored.metadata, self._first_metadata, metadata)
             sequel = stamped(scope, sequel, now_ms())
             counters = add_messages(scope, row, sequel) if sequel else {}
-            record_write(scope, row, edited=overtaken and not stored.deleted_at, **counters)
+            edited = overtaken and not stored.deleted_at
+            record_write(scope, row, edited=edited, edition=row.edition, **counters)
             return [rewrite(scope, row, stored, changes), *sequel]
 
         try:
@@ -748,6 +749,7 @@ _TOUCH = (
     .where(in_session(sessions, SESSION_ID))
     .values(
         version=_s.version + 1,
+        edition=_s.edition + case((_s.last_position > bindparam("place"), 1), else_=0),
         edited_through=case(
             (_s.last_position > bindparam("place"), _s.last_position), else_=_s.edited_through
         ),

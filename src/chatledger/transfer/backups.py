@@ -67,6 +67,7 @@ from chatledger.store.sessions import (
     find_session,
     insert_session,
     lock_session,
+    new_id,
     put_columns,
     to_session,
 )
@@ -539,7 +540,7 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
     _restore_runs(scope, store, saved, {})
     added = _add_messages(scope, store, saved, row, stored)
     check_size(scope, columns)
-    put_columns(scope, row, columns | {"written_at": now_ms()})
+    put_columns(scope, row, columns | {"written_at": now_ms(), "edition": new_id()})
     return added, ""
 
 

@@ -59,6 +59,7 @@ def where(condition: str) -> dict[str, Any]:
 COLUMNS: dict[tuple[str, str], tuple[Any, str | None]] = {
     (SESSIONS, "written_at"): (sa.BigInteger(), "0"),
     (SESSIONS, "indexed_through"): (sa.BigInteger(), "0"),
+    (SESSIONS, "edition"): (sa.BigInteger(), "0"),
     (MESSAGES, "kept_through"): (sa.BigInteger(), None),
     (MESSAGES, "run_id"): (sa.BigInteger(), "0"),
     (MESSAGES, "followed"): (sa.Boolean(), "false"),
