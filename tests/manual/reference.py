@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import get_origin
 
 from pydantic import BaseModel
+from sqlalchemy import TypeDecorator
 
 import chatledger
+from chatledger import formats
 from chatledger.repository import Methods
 from chatledger.store.methods import plain_type
 
@@ -66,7 +68,7 @@ def _members(kind):
     for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
         member = getattr(kind, name, None)
         is_ours = inspect.isroutine(member) and member.__module__.startswith("chatledger")
-        if (is_ours or isinstance(member, property)) and not kind.__module__.endswith("columns"):
+        if (is_ours or isinstance(member, property)) and not issubclass(kind, TypeDecorator):
             doc = " ".join((inspect.getdoc(member) or "").split())
             yield _call(name, member) + (f": {doc}" if doc else "")
 
@@ -114,6 +116,13 @@ def _integration(name, page):
     return "\n".join([heading, *(_adapter(n, getattr(module, n)) for n in module.__all__)])
 
 
+def _format(name):
+    module = getattr(formats, name)
+    functions = [n for n in module.__all__ if inspect.isfunction(getattr(module, n))]
+    entries = (_adapter(n, getattr(module, n)) for n in functions)
+    return "\n".join([f"### `{module.__name__}`\n", *entries])
+
+
 def reference():
     introduction = REFERENCE.read_text().partition("-->\n")
     repository, names = chatledger.Repository, set(chatledger.__all__)
@@ -133,6 +142,8 @@ def reference():
             f"| `{name}` | {', '.join(f'`{b.__name__}`' for b in e.__bases__)} | {e.__doc__} |\n"
             for name, e in errors.items()
         ),
+        "## Formats\n",
+        *map(_format, formats.__all__),
         "## Integrations\n\nA class also has all the methods of its framework's base class.\n",
         *(_integration(name, page) for name, page in INTEGRATIONS.items()),
     ]

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Session(Value):
-    """One conversation. Times are Unix milliseconds, and every write raises `version`.
+    """One conversation. Times are Unix milliseconds.
+
+    `version` rises with each change to the session's fields or messages. It stays as it is when
+    state is set, a run or usage is recorded, or messages that were already deleted are purged.
 
     `provider` is the History File's numeric provider id. `metadata` is the host's; `extras`
     holds, under a format's name, what an imported file said beyond the typed fields. A fork names

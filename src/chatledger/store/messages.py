@@ -201,7 +201,12 @@ class MessageMethods(BaseRepository):
     def restore_message(
         self, session: SessionRef, message_id: Id, *, expected_version: Int64 | None = None
     ) -> Message:
-        """Undo a delete. A message that the active summary stands for comes back archived."""
+        """Undo a delete, on every line that had the message.
+
+        One that the active summary stands for comes back archived, unless it is a leading
+        instruction. Restoring a deleted summary does its compaction again. One that `rewind`
+        deleted comes back archived if an earlier summary is active.
+        """
         return _set_deleted(
             self._scope, lock_session(self._scope, session, expected_version), message_id, 0
         )

@@ -259,8 +259,8 @@ class StreamMethods(BaseRepository):
         """End a streaming reply from any process, and return it: "interrupted", with its text.
 
         The writer's block ends at a later delta, without an error. This call waits up to a second
-        for the text that the writer has not yet saved. A reply that has already ended is left as it
-        is.
+        for the text that the writer has not yet saved. The `finish_reason` is "other". A reply
+        that has already ended is left as it is.
 
         Args:
             session: The session's id or key.

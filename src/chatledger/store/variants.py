@@ -161,8 +161,9 @@ class VariantMethods(BaseRepository):
         """Soft-delete everything after a message, to edit or regenerate from there.
 
         If the message is archived, the history up to it becomes active again, and the summaries
-        that covered it are retired. Variants that go on from a deleted message are deleted with it,
-        and so are the sub-agents of a deleted answer.
+        that covered it are soft-deleted. Variants that go on from a deleted message are deleted
+        with it, and so are the sub-agents of a deleted answer. Variants that directly follow the
+        message stay, and the next append becomes one more alternative to them.
         """
         scope = self._scope
         row = lock_session(scope, session, expected_version)

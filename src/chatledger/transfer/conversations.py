@@ -77,7 +77,20 @@ def warn(problem: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ImportLimits:
-    """Bounds on one conversation and its attachments, and on what a ZIP unpacks to."""
+    """Bounds on one conversation and its attachments, and on what a ZIP unpacks to.
+
+    A conversation within the defaults imports in 2 GB of memory.
+
+    Args:
+        conversation_bytes: Its JSON; 64 MiB by default.
+        depth: Its nesting; 200. A stored value may nest 100 deep, whatever this is.
+        unpacked_bytes: What is read of one ZIP; 8 GiB.
+        max_messages: Its messages; 100,000. It may have a fiftieth as many variants, and ten times
+            as many JSON values, but at least a million. With `branches=True`, a chat's forks may
+            hold a million messages in all.
+        attachment_bytes: Its attachments; 256 MiB. Those of one message, together with the JSON,
+            may take a quarter of this.
+    """
 
     conversation_bytes: int = 64 * 2**20
     depth: int = 200

@@ -40,8 +40,13 @@ class HistoryMethods(BaseRepository):
     ) -> Session:
         """Import a History File, all or nothing, as a new session or at the end of `into`.
 
-        `replace` first soft-deletes the messages of `into`. A file of more than `max_bytes` or
-        `max_messages` raises `LimitError`.
+        `replace` first soft-deletes the messages of `into`. The file's provider, model and other
+        root fields are taken only if `into` is empty or replaced.
+
+        A file past a limit raises `LimitError`, and one within the defaults imports in 2 GB of
+        memory. Above 128 MiB, a file with emoji counts twice towards `max_bytes`, since Python
+        holds such text in four bytes a character. A file may have ten times `max_messages` JSON
+        values, but at least a million.
         """
         if key and into:
             raise InvalidInputError(
@@ -64,7 +69,12 @@ class HistoryMethods(BaseRepository):
     ) -> history_format.HistoryFile:
         """The session's current line as a History File, also written to `target` if given.
 
-        `plain` writes only the format's documented fields: the prompts and the final answers.
+        A file at a path gets mode 0600, and replaces the old one atomically.
+
+        `plain` writes every documented field of version 1 and no other, with unique ids and a true
+        `messageCount`. It has the visible text of each prompt and its final answer. A prompt
+        without an answer is left out, since the format documents no turn without a `response`.
+
         Without `include_compacted`, the messages that a summary stands for are left out.
         """
         return write_history(self._store, session, target, plain, include_compacted)
