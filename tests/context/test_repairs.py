@@ -1,7 +1,7 @@
 import pytest
 
 from chatledger.context import Repair
-from chatledger.context.blocks import INTERRUPTED
+from chatledger.context.mending import INTERRUPTED
 from chatledger.context.window import Window
 from chatledger.models import ChatMessage, ReasoningPart, TextPart, ToolCall
 from tests.context.histories import (
@@ -132,3 +132,9 @@ def test_a_stopped_stream_costs_no_later_thinking():
 def test_other_providers_reasoning_survives_a_cut():
     signed = ChatMessage(role="assistant", parts=[REASONING, TextPart(text="so")])
     assert context(user(), reply(), user(), signed, max_messages=2).messages == [user(), signed]
+
+
+def test_each_result_of_a_running_tool_gets_the_id_of_its_call():
+    running = {"anthropic": {"keys": {"status": "running"}}}
+    found = context(user(), calls("a"), result("", "half", extras=running), result("", "all"))
+    assert [(m.tool_call_id, m.text) for m in found.messages[2:]] == [("a", "half"), ("a", "all")]

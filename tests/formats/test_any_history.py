@@ -6,8 +6,8 @@ import warnings
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from chatledger import formats
-from chatledger.context.blocks import INTERRUPTED
+from chatledger import Repository, formats
+from chatledger.context.mending import INTERRUPTED
 from chatledger.errors import ChatLedgerWarning, FormatError, InvalidInputError
 from chatledger.formats import anthropic, gemini, openai_chat, openai_responses
 from chatledger.models import AudioPart, ChatMessage, FilePart, ImagePart, ToolCall
@@ -173,3 +173,23 @@ def test_the_checkers_refuse_bad_requests(name, shape, rule):
 def test_the_type_checks_refuse_unknown_keys(name):
     with pytest.raises((AssertionError, ValueError), match=r"SDK's types|Extra inputs"):
         check_types(name, REQUESTS[name]["unknown"])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "broken",
+    [
+        [asks("a", "b", "c"), answers("c"), answers("a")],
+        [asks("a"), ChatMessage(role="assistant", content="That failed.")],
+        [asks("a"), USER, answers("a"), answers("stray"), asks("b"), answers("")],
+    ],
+)
+def test_encode_mends_a_history_as_its_context_does(name, broken):
+    history, encode = [USER, *broken, USER], getattr(formats, name).encode
+    with Repository("sqlite://") as repo:
+        repo.upgrade()
+        repo.create_session(key="chat")
+        repo.append("chat", *history)
+        context = repo.get_context("chat")
+    assert context.repairs
+    assert encode(history) == encode(context.messages, strict=True)

@@ -1,4 +1,4 @@
-"""Mends a history and groups it into blocks, between which it may be cut anywhere.
+"""Groups a history into blocks, between which it may be cut anywhere, and has each one mended.
 
 A block is a user message, an instruction, or a round: consecutive assistant messages with the
 results of their calls. What becomes of a block never depends on the blocks before it, so the
@@ -13,39 +13,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pydantic_core import to_json
-
-from chatledger.context.pairing import (
-    Pair,
-    answered_calls,
+from chatledger.context.mending import (
+    Rules,
+    Step,
+    arranged,
+    as_messages,
+    as_object,
+    finished,
+    has_text,
+    is_empty,
+    outlives_its_round,
 )
+from chatledger.context.pairing import Pair, by_result, pair_calls
 from chatledger.context.values import Entry, Repair, RepairKind, Unanswered
-from chatledger.models import (
-    ChatMessage,
-    ContentPart,
-    OpaquePart,
-    ReasoningPart,
-    TextPart,
-    ToolCall,
-)
+from chatledger.models import ChatMessage
 from chatledger.models.facts import less
-from chatledger.models.messages import INSTRUCTION_ROLES, arguments_object, json_object
 
-
-def as_object(arguments: str) -> str:
-    """`arguments_object` as text. Arguments that spell an object stay as they are written."""
-    is_object = json_object(arguments) is not None
-    return arguments if is_object else to_json(arguments_object(arguments)).decode()
-
-
-INTERRUPTED = "The tool call was interrupted and has no result. It may or may not have run."
-
-_NOT_RUN = {
-    **dict.fromkeys(("requested", "denied"), "The tool call was not approved, so it did not run."),
-    **dict.fromkeys(("approved", "lapsed"), "The tool call waited for approval, and did not run."),
-}
-
-_Answers = dict[int, dict[int, Entry]]  # By the id of the caller, then by the place of the call.
+# A context keeps what any provider may take. An encoder then narrows it to its own.
+_ANY_PROVIDER = Rules(async_calls=True, running_results=True)
 
 
 @dataclass(slots=True)
@@ -71,41 +56,35 @@ class Block:
         self.repairs.append(Repair(kind, entry.message_id, tool_call_id))
 
 
-def interrupted(call: ToolCall) -> ChatMessage:
-    """The result that closes a call which never got one."""
-    content = _NOT_RUN.get(call.approval, INTERRUPTED)
-    return ChatMessage(role="tool", tool_call_id=call.id, content=content, is_error=True)
-
-
 def to_blocks(stored: Sequence[Entry], unanswered: Unanswered) -> list[Block]:
     """Group and mend entries. A block of which nothing can be sent has no messages."""
     entries = [_less_declined(entry) if entry.message.parts else entry for entry in stored]
-    answered = answered_calls([entry.message for entry in entries])
+    pairs = pair_calls([entry.message for entry in entries])
+    answered = by_result(pairs)
     blocks: list[Block] = []
     homes: list[Block] = []  # The block of each entry.
-    answers: _Answers = defaultdict(dict)
     for index, entry in enumerate(entries):
         role = entry.message.role
         goes_on = role == "tool" or role == entries[index - 1].message.role == "assistant"
         if not (blocks and goes_on):
             blocks.append(Block(role, []))
         block = blocks[-1]
-        if (pair := answered.get(index)) and entries[pair.caller].status == "complete":
+        if pair := answered.get(index):
             block = homes[pair.caller]
-            if answer := _place(entry, index, pair, block, moved=block is not blocks[-1]):
-                answers[entries[pair.caller].message_id][pair.place] = answer
-        elif role == "tool":
-            block = homes[pair.caller] if pair else block
-            block.note("dropped_result", entry, entry.message.tool_call_id)
+            if entries[pair.caller].status == "complete":
+                _take_result(block, entry, index, pair)
         for kind in entry.repairs:
             block.note(kind, entry, entry.message.tool_call_id)
         block.entries.append(_with_objects(entry, block) if entry.message.tool_calls else entry)
         homes.append(block)
+    broken = []
     for block in blocks:
         if not block.late and _is_plain(block.entries):
             block.messages = [(entry.message_id, entry.message) for entry in block.entries]
         else:
-            _mend(block, answers, unanswered)
+            broken.append(block)
+    if broken:
+        _mend_each(broken, homes, pairs, unanswered)
     return blocks
 
 
@@ -130,12 +109,9 @@ def in_order(blocks: Sequence[Block]) -> list[ChatMessage]:
 
 
 def _less_declined(entry: Entry) -> Entry:
-    message = less("declined", entry.message)
-    return (
-        entry
-        if message is entry.message
-        else entry._replace(message=message, repairs=(*entry.repairs, "dropped_declined"))
-    )
+    if (message := less("declined", entry.message)) is entry.message:
+        return entry
+    return entry._replace(message=message, repairs=(*entry.repairs, "dropped_declined"))
 
 
 def _with_objects(entry: Entry, block: Block) -> Entry:
@@ -152,53 +128,44 @@ def _with_objects(entry: Entry, block: Block) -> Entry:
     return entry._replace(message=entry.message.model_copy(update={"tool_calls": calls}))
 
 
-def _place(result: Entry, index: int, pair: Pair, block: Block, *, moved: bool) -> Entry | None:
-    """Give a result to its call's block, and return it if it is the call's first."""
+def _take_result(block: Block, result: Entry, index: int, pair: Pair) -> None:
     if result.message.is_running and index == (pair.result, *pair.later)[-1]:
         block.is_running = True
-    if index != pair.result or (moved and pair.call.is_async):
+    if index != pair.result or outlives_its_round(pair):
         block.late += (result,)
-    elif moved:
+    elif pair.is_apart:
         block.note("moved_result", result, result.message.tool_call_id)
-    return _answer(result, pair.call, block) if index == pair.result else None
 
 
-def _answer(result: Entry, call: ToolCall, block: Block) -> Entry:
-    """The result under the id of its call."""
-    if result.message.tool_call_id == call.id:
-        return result
-    block.note("matched_result", result, call.id)
-    return result._replace(message=result.message.model_copy(update={"tool_call_id": call.id}))
+def _mend_each(
+    blocks: list[Block], homes: list[Block], pairs: list[Pair], unanswered: Unanswered
+) -> None:
+    indexes, own_pairs = defaultdict(list), defaultdict(list)
+    for index, home in enumerate(homes):
+        indexes[id(home)].append(index)
+    for pair in pairs:
+        own_pairs[id(homes[pair.caller])].append(pair)
+    for block in blocks:
+        _mend(block, indexes[id(block)], own_pairs[id(block)], unanswered)
 
 
-def _mend(block: Block, answers: _Answers, unanswered: Unanswered) -> None:
-    waiting: list[Entry] = []
-    for entry in [_finished(e, block) for e in block.entries if e.message.role != "tool"]:
-        message, results = entry.message, answers[entry.message_id]
-        kept = []
-        for place, call in enumerate(message.tool_calls):
-            if (answer := results.get(place)) is None:
-                if call.is_async and message.role == "assistant":
-                    block.is_running = True
-                    kept.append(call)
-                    continue
-                if unanswered == "drop" or message.role != "assistant":
-                    block.note("dropped_call", entry, call.id)
-                    continue
-                block.note("closed_call", entry, call.id)
-                answer = entry._replace(message=interrupted(call))
-            kept.append(call)
-            waiting.append(answer)
-        if len(kept) < len(message.tool_calls):
-            message = message.model_copy(update={"tool_calls": kept})
-        block.messages.append((entry.message_id, message))
-        # A reply that follows wholly unanswered calls was given after they had been closed.
-        if kept and not results:
-            _add_results(block, waiting)
-    _add_results(block, waiting)
-    sent = {message_id for message_id, _ in block.messages} if block.late else ()
-    block.messages += [(e.message_id, e.message) for e in block.late if e.message_id not in sent]
-    _drop_what_says_nothing(block)
+def _mend(block: Block, indexes: list[int], pairs: list[Pair], unanswered: Unanswered) -> None:
+    """Fill in the block's messages. `indexes` are those by which `pairs` name its entries."""
+    entries = dict(zip(indexes, block.entries, strict=True))
+
+    def report(kind: RepairKind, index: int, call_id: str) -> None:
+        block.note(kind, entries[index], call_id)
+
+    steps = {}
+    for index, entry in entries.items():
+        message = entry.message if entry.status == "complete" else finished(entry.message)
+        if message is not entry.message:
+            report("dropped_unfinished", index, "")
+        steps[index] = Step(index, message, message.role)
+    pairs = [pair for pair in pairs if entries[pair.caller].status == "complete"]
+    block.is_running |= any(pair.result is None and pair.call.is_async for pair in pairs)
+    sent = as_messages(arranged(steps, pairs, _ANY_PROVIDER, report, unanswered), report)
+    block.messages = [(entries[index].message_id, message) for index, message in sent]
 
 
 def _is_plain(entries: list[Entry]) -> bool:
@@ -207,88 +174,13 @@ def _is_plain(entries: list[Entry]) -> bool:
     if message.parts or message.role == "tool":
         return False
     if not message.tool_calls:
-        return len(entries) == 1 and _has_text(message.content)
+        return len(entries) == 1 and has_text(message.content)
     answered = [e.message.role == "tool" and e.message.tool_call_id for e in entries[1:]]
     return (
         (message.role, entries[0].status) == ("assistant", "complete")
         and answered == [call.id for call in message.tool_calls]
         and len(set(answered)) == len(answered)
     )
-
-
-def _finished(entry: Entry, block: Block) -> Entry:
-    """A reply that was cut short, less its calls and whatever else may be half written."""
-    if entry.status == "complete":
-        return entry
-    message = entry.message
-    parts = [
-        part
-        for part in message.parts
-        if not isinstance(part, OpaquePart)
-        and not (isinstance(part, ReasoningPart) and not part.signature)
-    ]
-    if not message.tool_calls and len(parts) == len(message.parts):
-        return entry
-    block.note("dropped_unfinished", entry)
-    return entry._replace(message=message.model_copy(update={"parts": parts, "tool_calls": []}))
-
-
-def _add_results(block: Block, waiting: list[Entry]) -> None:
-    # Where ids repeat, only the order of the calls can tell the results apart.
-    if len({result.message.tool_call_id for result in waiting}) == len(waiting):
-        waiting.sort(key=lambda result: result.position)
-    block.messages += [(result.message_id, result.message) for result in waiting]
-    waiting.clear()
-
-
-def _drop_what_says_nothing(block: Block) -> None:
-    """Remove empty messages, and reasoning that leads to nothing."""
-    kept: list[tuple[int, ChatMessage]] = []
-    for message_id, message in reversed(block.messages):
-        leads_on = bool(kept) and kept[-1][1].role == "assistant"
-        if is_empty(message) and not (leads_on and _has_reasoning(message)):
-            block.repairs.append(Repair("dropped_empty", message_id))
-            continue
-        if not leads_on and not message.tool_calls and message.role == "assistant":
-            parts = _without_trailing_reasoning(message)
-            if len(parts) < len(message.parts):
-                block.repairs.append(Repair("dropped_reasoning", message_id))
-                message = message.model_copy(update={"parts": parts})
-        kept.append((message_id, message))
-    block.messages = kept[::-1]
-
-
-def _without_trailing_reasoning(message: ChatMessage) -> list[ContentPart]:
-    parts = list(message.parts)
-    if _has_text(message.content) and not any(isinstance(part, TextPart) for part in parts):
-        return parts
-    last = max(index for index, part in enumerate(parts) if _says_something(part)) if parts else 0
-    return parts[: last + 1] + [p for p in parts[last + 1 :] if not isinstance(p, ReasoningPart)]
-
-
-def is_empty(message: ChatMessage) -> bool:
-    """Whether, reasoning aside, there is nothing to send. An empty result still answers a call."""
-    if message.tool_calls or message.role == "tool" or message.drawn_images:
-        return False
-    if message.role in INSTRUCTION_ROLES and message.extras:
-        return False  # A provider's setting may be all that it carries.
-    return not (any(map(_says_something, message.parts)) or _has_text(message.text))
-
-
-def _says_something(part: ContentPart) -> bool:
-    if isinstance(part, TextPart):
-        return _has_text(part.text)
-    return not isinstance(part, ReasoningPart)
-
-
-def _has_reasoning(message: ChatMessage) -> bool:
-    return bool(message.reasoning_content) or any(
-        isinstance(part, ReasoningPart) for part in message.parts
-    )
-
-
-def _has_text(text: str) -> bool:
-    return bool(text) and not text.isspace()
 
 
 # The other repairs touch only what no request can have carried, so no signature covers it.

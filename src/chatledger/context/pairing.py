@@ -1,7 +1,7 @@
 """Which result answers which call. Every layer asks here, so that all give the same answer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from chatledger.models import ToolCall
@@ -12,7 +12,8 @@ from chatledger.models.messages import AnyMessage
 class Pair:
     """A call, at `place` among those of the message at index `caller`, and its result's index.
 
-    A result that says its tool is still running may be followed by `later` ones.
+    A result that says its tool is still running may be followed by `later` ones. The first
+    `is_apart` if something else was said between its round and it.
     """
 
     call: ToolCall
@@ -20,6 +21,7 @@ class Pair:
     place: int
     result: int | None = None
     later: Sequence[int] = ()
+    is_apart: bool = False
 
 
 @dataclass(slots=True)
@@ -38,30 +40,31 @@ def pair_calls(messages: Sequence[AnyMessage]) -> list[Pair]:
     """
     rounds: list[_Round] = []
     askers: dict[str, _Round] = {}
-    previous_role = ""
+    previous_role, current, apart = "", None, set()
     later = _later_results(messages)
     followers = {index for indexes in later.values() for index in indexes}
     for index, message in enumerate(messages):
         if message.role == "assistant":
             if previous_role != "assistant":
-                rounds.append(_Round())
+                rounds.append(current := _Round())
             for place, call in enumerate(message.tool_calls):
                 rounds[-1].pairs.append(Pair(call, index, place))
                 askers[call.id] = askers[""] = rounds[-1]
-        elif message.role == "tool" and askers and index not in followers:
+        elif message.role != "tool":
+            current = None
+        elif askers and index not in followers:
             latest = askers[""]
             by_name = message.lacks_call_id and any(
                 p.call.name == message.name for p in latest.pairs
             )
             asker = latest if by_name else askers.get(message.tool_call_id, latest)
             asker.results[index] = message
+            if asker is not current:
+                apart.add(index)
         previous_role = message.role
-    for asker in rounds:
-        if asker.results:
-            _pair_round(asker)
-    pairs = [pair for asker in rounds for pair in asker.pairs]
-    for pair in pairs if later else ():
-        pair.later = later.get(pair.result, ())
+    pairs = [pair for asker in rounds if asker.pairs for pair in _paired(asker)]
+    for pair in pairs if later or apart else ():
+        pair.later, pair.is_apart = later.get(pair.result, ()), pair.result in apart
     return pairs
 
 
@@ -82,10 +85,14 @@ def _later_results(messages: Sequence[AnyMessage]) -> dict[int | None, list[int]
     return later
 
 
+def by_result(pairs: Iterable[Pair]) -> dict[int, Pair]:
+    answered = ((pair, pair.result) for pair in pairs if pair.result is not None)
+    return {index: pair for pair, first in answered for index in (first, *pair.later)}
+
+
 def answered_calls(messages: Sequence[AnyMessage]) -> dict[int, Pair]:
     """The pairs that have a result, by the index of each of their results."""
-    answered = ((pair, pair.result) for pair in pair_calls(messages) if pair.result is not None)
-    return {index: pair for pair, first in answered for index in (first, *pair.later)}
+    return by_result(pair_calls(messages))
 
 
 def parts_a_round(ahead: Sequence[AnyMessage], kept: Sequence[AnyMessage]) -> bool:
@@ -103,15 +110,16 @@ _LIKENESSES: list[tuple[Callable[[ToolCall], Hashable], Callable[[AnyMessage], H
 ]
 
 
-def _pair_round(asker: _Round) -> None:
+def _paired(asker: _Round) -> list[Pair]:
     if len(asker.pairs) == len(asker.results) == 1:  # The usual round, which leaves no choice.
         [pair], [(index, result)] = asker.pairs, asker.results.items()
         if pair.call.id == result.tool_call_id:
             pair.result = index
-            return
+            return asker.pairs
     for of_call, of_result in _LIKENESSES:
         if asker.results:
             _match(asker, of_call, of_result)
+    return asker.pairs
 
 
 def _match(

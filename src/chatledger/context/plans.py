@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, dropwhile
 
-from chatledger.context.blocks import Block, as_object, in_order, to_blocks, without_thinking
+from chatledger.context.blocks import Block, in_order, to_blocks, without_thinking
+from chatledger.context.mending import as_object
 from chatledger.context.trimming import shortened, without_media
 from chatledger.context.values import CountTokens, Entry
 from chatledger.context.window import Window, starts

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from chatledger.context.blocks import as_object
+from chatledger.context.mending import as_object
 from chatledger.formats.gemini import NO_SIGNATURE
 from chatledger.formats.shared.codec import (
     NO_CONTENT,

@@ -1,26 +1,24 @@
 """What all providers' formats do alike, given each one's way to read and write a block.
 
-`Codec.steps` mends a history so that the provider accepts it: legal ids, each result after its
-call, and only the parts that it takes. It passes over a message that is pinned (see `notes`).
+`Codec.steps` has a history mended by the provider's rules, and gives it legal ids and only the
+parts that the provider takes. It passes over a message that is pinned (see `notes`).
 Then come the turns of Anthropic and Gemini, in which a user's also holds the results of tools.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby, pairwise
-from operator import attrgetter
 
 from pydantic_core import to_json
 
-from chatledger.context.blocks import interrupted
-from chatledger.context.pairing import (
-    Pair,
-    pair_calls,
-)
+from chatledger.context.mending import Rules, arranged
+from chatledger.context.mending import Step as Step
+from chatledger.context.pairing import Pair, pair_calls
 from chatledger.context.trimming import left_out
+from chatledger.context.values import RepairKind
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.media import image_at, respell, translated
 from chatledger.formats.shared.notes import (
@@ -58,8 +56,6 @@ from chatledger.models import (
 from chatledger.models.facts import dig, less
 from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, has_references
 
-_INDEX = attrgetter("index")
-
 
 def numbered_id(call: ToolCall, number: int) -> str:
     return f"{_stem(call)}_{number}"
@@ -70,42 +66,11 @@ def _stem(call: ToolCall) -> str:
 
 
 @dataclass(frozen=True)
-class CallRules:
-    """A provider's rules. Results follow the whole round, unless it wants them `per_message`."""
+class CallRules(Rules):
+    """A provider's rules, with those for the ids of calls."""
 
     legal_id: re.Pattern[str]
-    per_message: bool = False
-    in_call_order: bool = False
-    async_calls: bool = False  # A call may say that its result will come later.
-    running_results: bool = False  # A result may say that more will follow.
     new_id: Callable[[ToolCall, int], str] = numbered_id
-
-
-@dataclass(slots=True)
-class Step:
-    """A message as it will be sent. A result `answers` a call, which bears the id to send.
-
-    A `pinned` message is written as it came. If its call is too, a result needs no `answers`.
-    """
-
-    index: int
-    message: AnyMessage
-    role: Role
-    calls: list[ToolCall] = field(default_factory=list)
-    answers: ToolCall | None = None
-    parts: list[ContentPart] = field(default_factory=list)
-    pinned: bool = False
-
-    def call_id(self) -> str:
-        return self.answers.id if self.answers else self.message.tool_call_id
-
-
-def _anchor(messages: Sequence[AnyMessage], pair: Pair, rules: CallRules) -> int:
-    """The index of the message that the call's result should follow."""
-    end = pair.caller + 1
-    while not rules.per_message and end < len(messages) and messages[end].role == "assistant":
-        end += 1
-    return end - 1
 
 
 def _last_round(messages: Sequence[AnyMessage]) -> int:
@@ -133,46 +98,22 @@ def _give_legal_ids(pairs: list[Pair], steps: list[Step], rules: CallRules) -> N
             pair.call = pair.call.model_copy(update={"id": new_id})
 
 
+_LOSSES: dict[RepairKind, str] = {
+    "closed_call": "a tool call without a result (closed as interrupted)",
+    "dropped_call": "a tool call outside an assistant message",
+    "dropped_result": "a tool result without its call",
+}
+
+
 def _arranged(steps: list[Step], rules: CallRules, losses: Losses) -> list[Step]:
     """The steps with legal, unique call ids, and each result right after its call."""
     messages = [step.message for step in steps]
-    pairs, last_round = pair_calls(messages), _last_round(messages)
-    _give_legal_ids(pairs, steps, rules)
-    following: dict[int, list[Step]] = defaultdict(list)
-    for pair in pairs:
-        caller, anchor = steps[pair.caller], _anchor(messages, pair, rules)
-        caller.calls.append(pair.call)
-        may_wait = rules.async_calls and pair.call.is_async
-        if pair.result is None:
-            if pair.caller < last_round and not (may_wait or caller.pinned):
-                losses.add(pair.caller, "a tool call without a result (closed as interrupted)")
-                closing = interrupted(pair.call)
-                following[anchor].append(Step(len(steps), closing, "tool", answers=pair.call))
-        elif not (caller.pinned and steps[pair.result].pinned):
-            results = [steps[index] for index in (pair.result, *pair.later)]
-            results = results if rules.running_results else results[-1:]
-            for result in results:
-                result.answers = pair.call
-            if not may_wait:
-                following[anchor].append(results[0])
-    return _in_order(steps, following, rules, losses)
+    _give_legal_ids(pairs := pair_calls(messages), steps, rules)
 
+    def report(kind: RepairKind, index: int, _call_id: str) -> None:
+        losses.add(index, _LOSSES[kind])
 
-def _in_order(
-    steps: list[Step], following: dict[int, list[Step]], rules: CallRules, losses: Losses
-) -> list[Step]:
-    moved = {result.index for results in following.values() for result in results}
-    arranged: list[Step] = []
-    for step in steps:
-        if step.message.tool_calls and not step.calls:
-            losses.add(step.index, "a tool call outside an assistant message")
-        if step.role == "tool" and not (step.answers or step.pinned):
-            losses.add(step.index, "a tool result without its call")
-        elif step.index not in moved:
-            arranged.append(step)
-        if after := following.get(step.index):
-            arranged += after if rules.in_call_order else sorted(after, key=_INDEX)
-    return arranged
+    return arranged(dict(enumerate(steps)), pairs, rules, report, open_from=_last_round(messages))
 
 
 NO_CONTENT = "(no content)"
