@@ -19,6 +19,19 @@ def test_sqlite_is_durable_and_shared(tmp_path):
         assert [repo._store.alter(lambda s, n=n: ask(s, n)) for n in names] == ["wal", 2, 1, 30_000]
 
 
+def test_the_words_of_a_hosts_sqlite_trigger_are_not_repeated(tmp_path):
+    with Repository(f"sqlite:///{tmp_path}/chat.db") as repo:
+        repo.upgrade()
+        with closing(sqlite3.connect(tmp_path / "chat.db")) as host:
+            host.execute(  # Since SQLite 3.47, this text may be made of the row.
+                "CREATE TRIGGER host_check BEFORE INSERT ON chatledger_messages"
+                " BEGIN SELECT RAISE(ABORT, 'refused: my secret'); END"
+            )
+        with pytest.raises(StorageError, match="SQLITE_CONSTRAINT_TRIGGER") as raised:
+            chat(repo, "my secret")
+    assert "secret" not in str(raised.value)
+
+
 @pytest.mark.parametrize("name", ["chat.db", "file:chat.db?uri=true", "file:{}/chat.db?uri=true"])
 def test_only_upgrade_creates_a_sqlite_file_and_keeps_it_private(
     connect, tmp_path, monkeypatch, name

@@ -52,7 +52,8 @@ def connect_failure(dialect: Dialect, error: Exception, url: URL) -> ChatLedgerE
         return TransientError("timed out waiting for a connection from the pool")
     cause = getattr(error, "orig", error)
     description = " ".join(str(cause).split()) or repr(cause)
-    if "bound to a different event loop" in description:  # The queue of a host's full pool is.
+    # The queue of a host's full pool is bound to a loop, and asyncio has no class for that error.
+    if isinstance(cause, RuntimeError) and "bound to a different event loop" in description:
         return InvalidInputError(SECOND_LOOP)
     if option := dialect.option_at_fault(cause, url):
         return InvalidInputError(f"cannot honour the URL's {option}: {description}")

@@ -37,6 +37,8 @@ _DRIVER_OPTIONS = {
 _FAULTS: dict[str, Fault] = {
     "SQLITE_CONSTRAINT_UNIQUE": "duplicate",
     "SQLITE_CONSTRAINT_PRIMARYKEY": "duplicate",
+    "SQLITE_CONSTRAINT_FOREIGNKEY": "referenced",
+    "SQLITE_CONSTRAINT_TRIGGER": "other",  # The host has worded it, and may have quoted a row.
     "SQLITE_TOOBIG": "too large",
 }
 _FTS = "chatledger_search_fts"
@@ -165,9 +167,10 @@ class SQLite(Dialect):
         code, description = getattr(error, "sqlite_errorname", ""), str(error)
         if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")):
             return "contention", code, description
-        if description == "FOREIGN KEY constraint failed":  # Its code depends on the key's rule.
+        # These two share their codes: ON DELETE RESTRICT with any trigger, the other with bad SQL.
+        if (code, description) == ("SQLITE_CONSTRAINT_TRIGGER", "FOREIGN KEY constraint failed"):
             return "referenced", code, description
-        if description.startswith("no such table"):
+        if code == "SQLITE_ERROR" and description.startswith("no such table"):
             return "no table", code, description
         # SQLite's own descriptions name tables and columns, never values; the driver's may.
         return _FAULTS.get(code, "environment" if code else "other"), code, description
