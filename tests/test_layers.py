@@ -1,11 +1,16 @@
 """Imports point one way."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import chatledger
+from chatledger import ChatMessage
 from chatledger.integrations import kit
+from chatledger.models.messages import PART_TYPES
 
 PACKAGE = Path(chatledger.__file__).parent
 LAYERS = [
@@ -73,6 +78,54 @@ def test_only_the_store_runs_sql_on_messages():
     users = {m for m in SOURCES if "chatledger_messages" in SOURCES[m] or table in imports(m)}
     assert "store.rows" in users
     assert [m for m in users if not within(m, "store", "db.schema", "db.revisions")] == []
+
+
+TYPED_KEYS = {name for value in (ChatMessage, *PART_TYPES) for name in value.model_fields}
+
+
+def looks_into_extras(node):
+    """Whether this takes a key from `extras`, in Python or by a search of the stored JSON."""
+
+    def is_extras(value):
+        return ast.unparse(value).endswith((".extras", "['extras']"))
+
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=int())):  # Sealed, they are a list.
+            return False
+        case ast.Subscript(value=value) | ast.Attribute(value=value, attr="get" | "pop"):
+            return is_extras(value)
+        case ast.Compare(left=ast.Constant(), ops=[ast.In() | ast.NotIn()], comparators=[value]):
+            return is_extras(value)
+        case ast.Call(func=ast.Name(id=name), args=[first, *_]):
+            return name == "notes" or (name in ("dig", "child") and is_extras(first))
+        case ast.Constant(value=str(text)):
+            return not TYPED_KEYS.issuperset(re.findall(r'"(\w+)":[\[{"]', text))
+    return False
+
+
+def reads_of_extras(source):
+    return [ast.unparse(node) for node in ast.walk(ast.parse(source)) if looks_into_extras(node)]
+
+
+def test_nothing_outside_a_format_reads_its_extras():
+    blind = [m for m in SOURCES if within(m, "context", "db", "store", "cli", "tracing")]
+    # A revision must not import live code, so it spells out what it looks for.
+    read = {m: reads_of_extras(SOURCES[m]) for m in blind if not within(m, "db.revisions")}
+    assert {module: found for module, found in read.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'message.extras["anthropic"]',
+        'call.extras.get("gemini")',
+        '"adk" in body["extras"]',
+        'dig(part.extras, "anthropic", "keys")',
+        """column.contains('"citations":[{')""",
+    ],
+)
+def test_each_way_to_read_extras_is_noticed(source):
+    assert reads_of_extras(source)
 
 
 def public_names(module):

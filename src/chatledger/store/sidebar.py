@@ -40,6 +40,7 @@ from chatledger.db.postgres import Citus
 from chatledger.db.schema import ESCAPE, AsText, deltas, messages, sessions
 from chatledger.db.scope import Scope, owned, sealer_of
 from chatledger.db.store import Store
+from chatledger.formats.shared.notes import TEXT_IN_PIECES
 from chatledger.models import Page, Preview, Session
 from chatledger.models.messages import MAX_INT64, JsonObject, Owner, Text
 from chatledger.store import words
@@ -370,11 +371,11 @@ def _escaped(parts: Any) -> Any:
 
 
 _PARTS = AsText(_c.parts)
-# Releases up to 0.2.0 stored a cited passage in pieces, which only the whole message can join.
-# Its id then stands in for its head, behind a mark that no stored text starts with.
+# Where only the whole message can give its text, its id stands in for its head, behind a mark that
+# no stored text starts with.
 _WHOLE = ESCAPE + "#"
 _IN_PIECES = (
-    column.contains('"citations":[{') & ~column.contains('"cited":[{')
+    column.contains(TEXT_IN_PIECES.has) & ~column.contains(TEXT_IN_PIECES.lacks)
     for column in (_PARTS, AsText(_c.extras))
 )
 _CITED_ID = case((or_(*_IN_PIECES), literal(_WHOLE).concat(cast(_c.message_id, String))))

@@ -241,6 +241,17 @@ def sentences(message: AnyMessage, format_name: str = "") -> list[ContentPart]:
     return parts
 
 
+class Signs(NamedTuple):
+    """What the stored JSON of a message's parts or extras `has` and `lacks`, for SQL to test."""
+
+    has: str
+    lacks: str
+
+
+# Releases up to 0.2.0 stored a cited passage in pieces, which only `Message.text` can join.
+TEXT_IN_PIECES = Signs(has='"citations":[{', lacks='"cited":[{')
+
+
 @tells("text")
 def _text(message: AnyMessage) -> str:
     """In `content`, LangChain's rows and those up to 0.2.0 give each cited block its own line."""
