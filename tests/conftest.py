@@ -13,7 +13,7 @@ from chatledger import AsyncRepository, Repository
 from tests import sealed  # noqa: F401  It acts on import.
 from tests.blocking import Blocking, background_loop
 from tests.databases import BACKENDS, new_database
-from tests.seams import limit  # noqa: F401  It is a fixture.
+from tests.seams import limit, taken_for_citus, tick, watch  # noqa: F401  They are fixtures.
 
 
 @pytest.fixture(scope="session")

@@ -10,22 +10,15 @@ from chatledger import (
     Usage,
     estimate_tokens,
 )
-from chatledger.store import context as reading
 from tests.context.histories import calls, rounds, system, texts, thinkers, thoughtful, turns, user
 from tests.contract.helpers import chat
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(watch):
     """The number of rows that each of `get_context`'s statements returned."""
-    counts, fetch = [], reading.fetch_sized
-
-    def counting(*args, **parameters):
-        found = fetch(*args, **parameters)
-        counts.append(len(found))
-        return found
-
-    monkeypatch.setattr(reading, "fetch_sized", counting)
+    counts = []
+    watch("context_read", lambda found: counts.append(len(found)))
     return counts
 
 
@@ -112,19 +105,18 @@ def test_thinking_from_before_an_edit_goes_and_later_thinking_stays(repo):
 
 @pytest.mark.parametrize("kept", [2, 30])
 @pytest.mark.parametrize("after_read", [1, 2])
-def test_a_compaction_between_two_reads_shows_whole(url, monkeypatch, kept, after_read):
-    fetch, done = reading.fetch_sized, []
+def test_a_compaction_between_two_reads_shows_whole(url, watch, kept, after_read):
+    done = []
 
-    def racing(*args, **parameters):
-        done.append(fetch(*args, **parameters))
+    def racing(found):
+        done.append(found)
         if len(done) == after_read:
             repo.compact_messages("chat", "summary", before=stored[-kept].message_id)
-        return done[-1]
 
     with Repository(url) as root:
         repo = root.for_owner(f"race-{kept}-{after_read}")
         stored = chat(repo, system(), user("task"), *rounds(30))
-        monkeypatch.setattr(reading, "fetch_sized", racing)
+        watch("context_read", racing)
         context = repo.get_context("chat", max_messages=8)
     assert context.messages == [system(), system("summary"), *rounds(30)[-min(kept, 6) :]]
 

@@ -2,7 +2,6 @@
 
 import io
 import threading
-from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -19,9 +18,8 @@ from chatledger import (
 )
 from chatledger.db.engines import driver_url
 from chatledger.db.schema import deltas
-from chatledger.db.store import Store
-from chatledger.store import streams
 from tests.contract.helpers import chat, texts
+from tests.seams import failing_writes
 from tests.storage.statements import recorded
 
 
@@ -132,37 +130,23 @@ def test_a_purge_takes_the_batches_and_the_writer_adds_no_more(repo, batches, wh
 
 
 @pytest.mark.parametrize("fault", [TransientError, CommitUnknownError])
-def test_a_failed_save_neither_loses_nor_repeats_text(repo, monkeypatch, fault):
-    write = Store.write
-
-    def failing(*arguments):
-        if fault is CommitUnknownError:
-            write(*arguments)
-        raise fault
-
+@pytest.mark.usefixtures("tick")  # No timer saves for it.
+def test_a_failed_save_neither_loses_nor_repeats_text(repo, fault):
     chat(repo)
-    monkeypatch.setattr(streams, "repeating", lambda *_: nullcontext())  # No timer saves for it.
     with repo.stream_message("chat", save_interval=0) as reply:
         reply.add_text("a")
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "write", failing)
+        with failing_writes(fault, stored=fault is CommitUnknownError):
             reply.add_text("b")
         reply.add_text("c")
         assert texts(repo.list_messages("chat")) == ["abc"]
 
 
-def test_the_timers_error_is_raised_once_and_costs_no_delta(repo, monkeypatch):
-    def failing(*arguments):
-        raise StorageError
-
+def test_the_timers_error_is_raised_once_and_costs_no_delta(repo, tick):
     chat(repo)
-    monkeypatch.setattr(streams, "repeating", lambda *_: nullcontext())
     with repo.stream_message("chat") as reply:
         reply.add_text("a")
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "write", failing)
-            patch.setattr(reply._writer, "_interval", 0)
-            reply._writer.tick()
+        with failing_writes(StorageError):
+            tick(reply)
         with pytest.raises(StorageError):
             reply.add_text("b")
         reply.add_text("c")

@@ -13,6 +13,7 @@ from sqlalchemy import Engine, event
 
 from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Usage
 from tests.faults.clients import KINDS, SCALE, exit_codes, opened, processes, seeded
+from tests.seams import lower
 
 OWNERS, KEYS = ("org/ann", "org/bob"), ("a", "b", "c")
 TEXT = "Some words of a reply. " * 5
@@ -98,8 +99,7 @@ def perform(root, owner, name, *arguments):
 
 def perform_until_killed(url, kind, statements, step):
     with opened(url, kind) as root, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("chatledger.store.usage.UNFOLDED", 0)
-        patch.setattr("chatledger.store.ledger.PAGE_SIZE", 2)
+        lower(patch, unfolded_entries=0, ledger_page=2)
         root.list_sessions()
         numbers = count()
 

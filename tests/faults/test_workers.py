@@ -40,9 +40,8 @@ def coordinator():
 
 
 @pytest.fixture(params=["sync-url", "async-engine"])
-def repo(request, coordinator, owner, limit, monkeypatch):
+def repo(request, coordinator, owner, limit, taken_for_citus):
     limit(attempts=2)
-    monkeypatch.setattr("chatledger.db.engines.has_citus", lambda _: True)
     with opened(coordinator, request.param) as root:
         root.for_owner(owner).create_session(key="chat")
         yield root.for_owner(owner)

@@ -4,7 +4,6 @@ import pytest
 
 from chatledger import ChatLedgerWarning, ChatMessage, FormatError, ImagePart, formats
 from chatledger.formats import anthropic
-from chatledger.formats.shared import codec as sizes
 from tests.context.histories import calls, result, user
 from tests.formats.rules import FORMATS
 
@@ -30,12 +29,12 @@ def test_photos_that_each_fit_can_make_too_large_a_request():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_measures_its_request_in_bytes(name, monkeypatch):
-    monkeypatch.setattr(sizes, "_MB", 100)
-    codec, limit = getattr(formats, name), {"anthropic": 32, "gemini": 100}.get(name, 512)
-    codec.encode([user("a" * limit * 50)], strict=True)
-    with pytest.raises(FormatError, match=f"a request of more than {limit} MB"):
-        codec.encode([user("é" * limit * 50)], strict=True)
+def test_each_format_measures_its_request_in_bytes(name, limit):
+    limit(request_megabyte=100)
+    codec, most = getattr(formats, name), {"anthropic": 32, "gemini": 100}.get(name, 512)
+    codec.encode([user("a" * most * 50)], strict=True)
+    with pytest.raises(FormatError, match=f"a request of more than {most} MB"):
+        codec.encode([user("é" * most * 50)], strict=True)
 
 
 @pytest.mark.parametrize("name", FORMATS)

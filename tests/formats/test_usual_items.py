@@ -7,9 +7,9 @@ from copy import deepcopy
 import pytest
 
 from chatledger.formats import openai_responses
-from chatledger.formats import openai_responses as payloads
 from chatledger.formats.responses_items import usual_items
 from chatledger.formats.shared.notes import NOTES
+from chatledger.models import ChatMessage, TextPart
 from tests.formats.samples import REQUESTS
 
 DONE = {"id": "x", "status": "completed"}
@@ -22,36 +22,36 @@ CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}",
 RESULT = {"type": "function_call_output", "call_id": "c", "output": "Rain"}
 ROUNDS = [[SAY], [THINK, SAY_MORE], [THINK, CALL, CALL, RESULT, RESULT], [SAY, CALL, RESULT]]
 USUAL = openai_responses.decode({"input": [item for each in ROUNDS for item in (ASK, *each)]})
+UNUSUAL = ChatMessage(role="user", parts=[TextPart(text="This takes the long way.")])
 
 
-def check(messages, monkeypatch):
+def check(messages):
     """Whether the short cut was taken."""
     if (items := usual_items(messages)) is not None:
-        with monkeypatch.context() as patch:
-            patch.setattr(payloads, "usual_items", lambda messages: None)
-            long_way = openai_responses.encode(messages, strict=True)
-        assert json.dumps({"input": items}) == json.dumps(long_way)
+        assert usual_items([UNUSUAL, *messages]) is None
+        long_way = openai_responses.encode([UNUSUAL, *messages], strict=True)["input"][1:]
+        assert json.dumps(items) == json.dumps(long_way)
     return items is not None
 
 
-def test_an_agents_usual_history_takes_it(monkeypatch):
-    assert check(USUAL, monkeypatch)
+def test_an_agents_usual_history_takes_it():
+    assert check(USUAL)
 
 
 @pytest.mark.parametrize("name", REQUESTS["openai_responses"])
-def test_any_start_of_a_sample(name, monkeypatch):
+def test_any_start_of_a_sample(name):
     messages = openai_responses.decode(REQUESTS["openai_responses"][name])
     for end in range(len(messages) + 1):
-        check(messages[:end], monkeypatch)
+        check(messages[:end])
 
 
-def test_any_message_out_of_place(monkeypatch):
+def test_any_message_out_of_place():
     dice = random.Random(0)
     histories = [dice.choices(USUAL, k=dice.randrange(5)) for _ in range(2000)]
-    assert 200 < sum(check(history, monkeypatch) for history in histories) < 1800
+    assert 200 < sum(check(history) for history in histories) < 1800
 
 
-def test_any_note_added_or_taken_away(monkeypatch):
+def test_any_note_added_or_taken_away():
     for index in range(len(USUAL)):
         history = deepcopy(USUAL)
         message = history[index]
@@ -62,8 +62,8 @@ def test_any_note_added_or_taken_away(monkeypatch):
                 for name in NOTES:
                     for value in (True, False, "other", {}, {"caller": {"type": "program"}}):
                         notes[name] = value
-                        check(history, monkeypatch)
+                        check(history)
                     del notes[name]
-                    check(history, monkeypatch)
+                    check(history)
                     notes.clear()
                     notes.update(before)

@@ -9,7 +9,6 @@ import pytest
 from sqlalchemy import CursorResult
 
 from chatledger import ChatMessage, Message, OpaquePart, Repository, ToolCall
-from chatledger.store import search as searching
 from tests.contract.helpers import chat, user
 from tests.databases import execute, plain_engine
 from tests.media.samples import photo
@@ -55,11 +54,8 @@ def bytes_read():
 
 
 @pytest.fixture(autouse=True)
-def _small_batches(monkeypatch, limit):
-    limit(batch_bytes=BATCH)
-    monkeypatch.setattr(searching, "_LONGEST_IN_A_BATCH", INLINE // 2)
-    # The cached statements hold that size.
-    monkeypatch.setattr(searching, "_short_messages", searching._short_messages.__wrapped__)
+def _small_batches(limit):
+    limit(batch_bytes=BATCH, longest_searched_in_a_batch=INLINE // 2)
 
 
 @pytest.mark.parametrize("count", [3, 30])

@@ -118,14 +118,13 @@ def test_a_failure_names_its_cause(server):
                 assert not isinstance(raised.value, TransientError)
 
 
-def test_a_stalled_upload_times_out_and_the_next_waits_without_a_lock(server, monkeypatch):
-    monkeypatch.setattr("chatledger.db.objects.TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr("chatledger.db.objects.RETRIES", {"max_retries": 0})
+def test_a_stalled_upload_times_out_and_the_next_waits_without_a_lock(server, limit):
+    limit(media_timeout_seconds=1, media_retries={"max_retries": 0})
     server.open.clear()
     with opened(BUCKET) as repo, ThreadPoolExecutor(1) as pool:
         with pytest.raises(TransientError, match="cannot be reached"):
             chat(repo, photo(1))
-        monkeypatch.setattr("chatledger.db.objects.TIMEOUT_SECONDS", 120)
+        limit(media_timeout_seconds=120)
         waiting = pool.submit(repo.append, "chat", photo(2))
         assert [server.arrived.acquire(timeout=30) for _ in range(2)] == [True, True]
         repo.append("chat", user("meanwhile"))

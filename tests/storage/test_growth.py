@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import StaticPool, create_engine
 
 from chatledger import Message, Repository, metadata
-from chatledger.store import retention, words
+from chatledger.store import words
 from tests.contract.helpers import assistant, chat, system, user
 from tests.databases import BACKENDS, execute, new_database, plain_engine
 from tests.storage.reads import rows_read
@@ -165,8 +165,8 @@ def test_a_small_job_costs_the_same_in_a_long_history(measure, name):
 
 
 @pytest.mark.parametrize("name", LINEAR)
-def test_a_large_job_costs_in_proportion(measure, name, monkeypatch):
-    monkeypatch.setattr(retention, "BATCH_SIZE", 100)
+def test_a_large_job_costs_in_proportion(measure, name, limit):
+    limit(purge_batch_size=100)
     rows, _ = measure(LINEAR[name])
     assert rows[1] <= 15 * rows[0], rows
 
@@ -192,9 +192,9 @@ def test_the_count_notices_a_call_that_reads_everything(measure):
 @pytest.mark.parametrize(
     ("query", "filler"), [("a", "A"), ("a", "aa "), ('"a b"', "ab "), ("ب", "بب ")]
 )
-def test_finds_within_words_are_not_each_checked_in_python(query, filler, monkeypatch):
-    checked, tokens = [], words._tokens
-    monkeypatch.setattr(words, "_tokens", lambda text: checked.append(text) or tokens(text))
+def test_finds_within_words_are_not_each_checked_in_python(query, filler, watch):
+    checked = []
+    watch("word_check", checked.append)
     phrases, text = words.phrases_of(query), filler * 100_000
     assert not words.matches(text, phrases)
     assert words.snippet(f"ß {text} {query}!", phrases[0]).endswith(f"{query}!")

@@ -14,7 +14,6 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from chatledger import AsyncRepository, InvalidInputError
 from chatledger.db.engines import driver_url
-from chatledger.store import rows as codec
 from tests.contract.helpers import at_once, user
 from tests.faults.clients import on_servers
 
@@ -138,8 +137,8 @@ def test_a_call_in_a_thread_ends_before_its_cancellation_is_raised():
 
 
 @pytest.mark.parametrize("count", [600, 6000])
-def test_a_long_history_is_decoded_and_measured_off_the_loop(url, count, monkeypatch):
-    decoders, counters, sealer_of = set(), set(), codec.sealer_of
+def test_a_long_history_is_decoded_and_measured_off_the_loop(url, count, watch):
+    decoders, counters = set(), set()
 
     def noting(threads, result):
         threads.add(threading.get_ident())
@@ -150,7 +149,7 @@ def test_a_long_history_is_decoded_and_measured_off_the_loop(url, count, monkeyp
             repo = root.for_owner(uuid.uuid4().hex)
             await repo.create_session(key="chat")
             await repo.append("chat", *[user("hi")] * count)
-            monkeypatch.setattr(codec, "sealer_of", lambda s: noting(decoders, sealer_of(s)))
+            watch("row_decoding", lambda _: decoders.add(threading.get_ident()))
             context = await repo.get_context("chat", count_tokens=lambda _: noting(counters, 1))
             return len(context.messages), len(await repo.list_messages("chat"))
 

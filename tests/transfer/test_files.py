@@ -118,16 +118,16 @@ def test_nan_in_a_history_file_is_named_as_the_cause(local, number, prompt, inde
             read(io.BytesIO(json.dumps(document, indent=indent).encode()))
 
 
-def test_a_history_file_has_limits_on_its_messages_values_and_wide_text(local, monkeypatch):
+def test_a_history_file_has_limits_on_its_messages_values_and_wide_text(local, limit):
     document = history("a") | {"chatledger": {"after": [{"role": "user"}]}}
     with pytest.raises(LimitError, match=r"the file: .* 2 messages; raise `max_messages`"):
         local.import_history(jsonl(document), max_messages=2)
     local.import_history(jsonl(document), max_messages=3)
-    monkeypatch.setattr("chatledger.transfer.history.MAX_BYTES", 0)
+    limit(history_file_bytes=0)
     local.import_history(jsonl(history("a")), max_bytes=250)
     with pytest.raises(LimitError, match="emoji"):
         local.import_history(jsonl(history("🙂")), max_bytes=250)
-    monkeypatch.setattr("chatledger.transfer.conversations.MAX_MESSAGES", 0)
+    limit(imported_messages=0)
     with pytest.raises(LimitError, match=r"the file: .* 30 JSON values"):
         local.import_history(jsonl(document | {"junk": [0] * 30}), max_messages=3)
 
@@ -243,8 +243,8 @@ def test_a_conversation_of_too_many_messages_is_refused(local, record):
 
 
 @pytest.mark.parametrize("container", [array, jsonl])
-def test_values_count_towards_the_limit_but_commas_in_text_do_not(local, monkeypatch, container):
-    monkeypatch.setattr("chatledger.transfer.conversations.MAX_MESSAGES", 1)
+def test_values_count_towards_the_limit_but_commas_in_text_do_not(local, limit, container):
+    limit(imported_messages=1)
     file = container(request("a", junk=[0] * 20), request('\\",[{' * 20))
     report = local.import_file(file, limits=ImportLimits(max_messages=2))
     assert (counts(report), report.imported[0].place[-1]) == ((1, 0, 1), "2")
