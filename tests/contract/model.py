@@ -172,6 +172,7 @@ class Model:
     def update_session(self, key, touch):
         chat = self._chat(key)
         chat.updated_at = self.clock.now if touch else chat.updated_at
+        chat.written_at = self.clock.now
 
     def update_message(self, key, index, text, touch):
         self._chat(key).visible(index).text = text

@@ -166,3 +166,37 @@ def test_a_fork_waits_for_no_approval(repo):
     assert repo.list_messages("fork")[-1].tool_calls[0].approval == "lapsed"
     with pytest.raises(ConflictError):
         repo.decide_call("fork", "c", approved=True)
+
+
+@pytest.mark.parametrize("is_approved", [False, True])
+def test_an_edit_cannot_change_what_the_user_approves(repo, is_approved):
+    chat(repo, "q")
+    unasked = asking(repo)
+    if is_approved:
+        repo.decide_call("chat", "c", approved=True)
+    [call] = repo.get_message("chat", unasked.message_id).tool_calls
+    changed = (call.model_copy(update={name: "other"}) for name in ("arguments", "name", "id"))
+    for calls in *([each] for each in changed), [call, call], [], unasked.tool_calls:
+        with pytest.raises(ConflictError, match="approval"):
+            repo.update_message("chat", unasked.message_id, tool_calls=calls)
+    repo.update_message("chat", unasked.message_id, content="May I?", tool_calls=[call])
+    if not is_approved:
+        repo.decide_call("chat", "c", approved=True)
+    approved = repo.get_message("chat", unasked.message_id).tool_calls
+    with repo.resume_run("chat") as run:
+        assert [(c.name, c.arguments) for c in run.approved] == [(call.name, call.arguments)]
+        with pytest.raises(ConflictError):  # It would be handed out again.
+            repo.update_message("chat", unasked.message_id, tool_calls=approved)
+    assert repo.update_message("chat", unasked.message_id, tool_calls=[]).tool_calls == []
+
+
+def test_an_edit_cannot_change_a_call_for_which_a_framework_waits(repo):
+    chat(repo, "q")
+    run = repo.record_run("chat", "k", status="waiting", waiting_for=["c"])
+    [message] = repo.append("chat", calling("c", "free"), run=run)
+    asked, free = message.tool_calls
+    repo.update_message("chat", message.message_id, tool_calls=[asked])
+    with pytest.raises(ConflictError, match="approval"):
+        repo.update_message(
+            "chat", message.message_id, tool_calls=[free.model_copy(update={"id": "c"})] * 2
+        )

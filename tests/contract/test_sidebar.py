@@ -116,7 +116,7 @@ def test_filters_by_time_title_and_absent_metadata(repo, clock, name, limit):
     assert keys(call, metadata={"tags": [{"y": "\\", "x": 1}]}) == ["a"]
 
 
-def test_a_rename_without_touch_keeps_the_place_and_the_idle_time(repo, clock):
+def test_a_rename_without_touch_keeps_the_place_and_ends_idleness(repo, clock):
     before = repo.create_session(key="old")
     clock.now += 86_400_000
     repo.create_session(key="new")
@@ -124,7 +124,19 @@ def test_a_rename_without_touch_keeps_the_place_and_the_idle_time(repo, clock):
     assert after == repo.get_session("old")
     assert (after.title, after.updated_at, after.version) == ("renamed", before.updated_at, 1)
     assert keys(repo.list_sessions) == ["new", "old"]
-    assert repo.purge(idle_for=timedelta(days=1)).sessions == 1
+    assert repo.purge(idle_for=timedelta(days=1)).sessions == 0
+
+
+def test_a_quiet_edit_and_a_runs_report_end_idleness(repo, clock):
+    [message] = repo.append(repo.create_session(key="s").session_id, user("a"))
+    repo.record_run("s", "k")
+    for write in (
+        lambda: repo.update_message("s", message.message_id, content="b", touch=False),
+        lambda: repo.record_run("s", "k", status="waiting"),
+    ):
+        clock.now += 86_400_000
+        write()
+        assert repo.purge(idle_for=timedelta(days=1)).sessions == 0
 
 
 def test_a_prefix_is_text_and_pages_over_equal_ids(root, clock):

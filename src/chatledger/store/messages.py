@@ -30,7 +30,7 @@ from chatledger.store.rows import (
     select_page,
     soft_delete,
 )
-from chatledger.store.runs import messages_of_run
+from chatledger.store.runs import messages_of_run, refuse_to_change_approval
 from chatledger.store.sessions import (
     SessionRow,
     find_session,
@@ -160,13 +160,13 @@ class MessageMethods(BaseRepository):
             content: The new visible text. In a message with parts, it replaces the text parts.
             parts: The new parts, which replace `content` too.
             reasoning_content: The new reasoning. It replaces the reasoning parts.
-            tool_calls: The new calls.
+            tool_calls: The new calls. Changing one that waits for approval, or is approved and
+                not yet handed out, raises `ConflictError` until its run has ended.
             name: The new name of the speaker or tool.
             status: "complete", "streaming" or "interrupted".
             metadata: The host's own data, replaced whole.
             merge_metadata: Only these keys of the metadata, set atomically. None deletes one.
-            touch: False leaves the session's `updated_at`, and so its place in the listing and its
-                idle time.
+            touch: False leaves the session's `updated_at`, and so its place in the listing.
             expected_version: Raise `ConflictError` unless the session is at this version.
         """
         scope = self._scope
@@ -175,6 +175,8 @@ class MessageMethods(BaseRepository):
         if message.deleted_at:
             raise no_such_message(message_id)
         changes = edited_fields(message, content, parts, reasoning_content, tool_calls, name)
+        if "tool_calls" in changes and message.run_id:
+            refuse_to_change_approval(scope, message, changes["tool_calls"])
         edited = bool(changes)
         if changes.keys() - {"name"}:
             changes["usage_stale"] = True

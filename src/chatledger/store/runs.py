@@ -273,6 +273,7 @@ class RunMethods(BaseRepository):
         if not known:
             return _bare(scope, insert_run(scope, row, started_at=now, **first, **latest))
         change_run(scope, known[0], **latest)
+        put_columns(scope, row, {"written_at": now})
         return to_run(scope, find_run(scope, row.session_id, known[0].run_id))
 
 
@@ -394,6 +395,19 @@ def mark_calls(
     if marked:
         record_write(scope, lock_session(scope, row.session_id, include_deleted=True))
     return marked
+
+
+def refuse_to_change_approval(scope: Scope, message: Message, calls: Sequence[ToolCall]) -> None:
+    """What runs must be what the user was asked about. Nor may an edit grant or undo a decision."""
+
+    def at_stake(calls: Sequence[ToolCall], asked: list[str]) -> list[tuple[str, ...]]:
+        due = (c for c in calls if c.approval in ("requested", "approved") or c.id in asked)
+        return [(call.id, call.name, call.arguments, call.approval) for call in due]
+
+    its_own = in_session(runs, message.session_id), _r.run_id == message.run_id
+    for run in select_runs(scope, *its_own, _r.status.in_(_OPEN)):
+        if at_stake(calls, undecided(run)) != at_stake(message.tool_calls, undecided(run)):
+            raise ConflictError("an edit cannot change a call under approval; end its run first")
 
 
 def has_left_line(scope: Scope, run: Any) -> bool:

@@ -117,13 +117,14 @@ def record_write(
 ) -> dict[str, Any]:
     """Record a write to a locked session, and return its columns as they now are.
 
-    `edited` says that the active history changed other than at its end. A `quiet` write is no
-    activity: the session keeps its place in the listing, and its idle time. A write that only
-    adds to the end passes the row's `edition`, so that caches keep what they hold.
+    `edited` says that the active history changed other than at its end. After a `quiet` write the
+    session keeps its place in the listing. A write that only adds to the end passes the row's
+    `edition`, so that caches keep what they hold.
     """
     now = now_us()
     times = {} if quiet else {"updated_at": now // 1000, "activity": now}
-    values = {"version": row.version + 1, "edition": new_id(), **times, **values}
+    marks = {"version": row.version + 1, "edition": new_id(), "written_at": now // 1000}
+    values = marks | times | values
     if edited:
         values |= {"edited_through": row.last_position, "edition": new_id()}
     put_columns(scope, row, values)
@@ -282,8 +283,8 @@ class SessionMethods(BaseRepository):
         `metadata` is replaced whole. `merge_metadata` sets only the keys that it names, atomically,
         and None deletes one. Neither removes the keys by which an adapter lists the session.
 
-        With `touch=False` the session keeps its `updated_at`, and so its place in the listing and
-        its idle time. Its version still rises.
+        With `touch=False` the session keeps its `updated_at`, and so its place in the listing. Its
+        version still rises, and it is no longer idle.
         """
         scope = self._scope
         given = {"key": key, "title": title, "provider": provider, "model": model}
