@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from sqlalchemy import make_url
@@ -137,3 +138,20 @@ def test_another_address_and_driver_reach_the_same_database(original, empty_url,
     other = url.set(host="localhost" if url.host == "127.0.0.1" else "127.0.0.1")
     chat(original, photo())
     assert connect(other, media=folder.as_uri()).erase_owner().media == 1
+
+
+@pytest.mark.parametrize("job", ["purge", "purge_session", "erase_owner"])
+def test_files_are_not_reported_deleted_from_the_wrong_folder(original, empty_url, folder, job):
+    chat(original, photo())
+    given = {"purge": {"idle_for": NOW}, "purge_session": {"session": "chat"}}.get(job, {})
+    with Repository(empty_url, media=folder.with_name("typo").as_uri()) as wrong:
+        call = partial(getattr(wrong, job), **given)
+        rehearsed = call(dry_run=True)
+        assert (rehearsed.media, rehearsed.media_left) == (0, 1)
+        if job == "erase_owner":
+            with pytest.raises(StorageError, match=r"not complete.*does not have them"):
+                call()
+        else:
+            with pytest.warns(ChatLedgerWarning, match="does not have them"):
+                assert call() == rehearsed
+    assert (original.erase_owner().media, files(folder)) == (1, set())

@@ -259,7 +259,8 @@ def test_a_message_whose_media_is_lost_is_named_and_can_be_deleted(connect, url,
 
     assert repo.delete_message("chat", lost.message_id).parts[1].size == SIZE
     assert repo.get_context("chat").messages == [user("and now?")]
-    repo.purge(deleted_for=NOW)
+    with pytest.warns(match="does not have them"):
+        repo.purge(deleted_for=NOW)
     assert repo.export_file(io.BytesIO(), format="chatledger") == 1
 
 

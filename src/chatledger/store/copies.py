@@ -24,7 +24,7 @@ from chatledger.models.messages import (
     without_pending_approvals,
 )
 from chatledger.store.conditions import ON_LINE, ORDER, VISIBLE, Condition, Place, after, of_session
-from chatledger.store.media import lock_media, with_media
+from chatledger.store.media import lock_media, store_media, uploads_in, with_media
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation, writes
 from chatledger.store.retention import is_referred_to, remove_session
 from chatledger.store.rows import (
@@ -214,7 +214,16 @@ def copy_messages(
 
 def _insert_with_media(source: Scope, target: Scope, row: SessionRow, page: list[Placed]) -> None:
     """Another owner needs its own bytes. They stay out of the rows, even without `media=`."""
-    target = replace(target, settings=replace(target.settings, moves_media=True))
+    for loaded, uploads in load_media(source, page, locked=True):
+        whole, tiebreaks = zip(*loaded, strict=True)
+        insert(target, row, store_media(target, whole, move=True, uploads=uploads), tiebreaks)
+
+
+def load_media(
+    scope: Scope, page: list[Placed], *, locked: bool
+) -> Iterator[tuple[list[Placed], list[list[int]]]]:
+    """The messages with their media, in batches that are bounded by bytes, and their uploads."""
     for batch in batches(page, lambda placed: media_bytes(placed[0])):
         hollow, tiebreaks = zip(*batch, strict=True)
-        insert(target, row, with_media(source, hollow, locked=True), tiebreaks)
+        loaded = zip(with_media(scope, hollow, locked=locked), tiebreaks, strict=True)
+        yield [*loaded], [uploads_in(scope, message) for message in hollow]

@@ -13,11 +13,14 @@ Until a message takes it, an upload has a use of its own, in no session, with it
 import hashlib
 import uuid
 import warnings
+from base64 import b64decode
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import groupby, islice
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -38,9 +41,9 @@ from chatledger.errors import (
     StorageError,
     TransientError,
 )
-from chatledger.models import Message
-from chatledger.models.media import attach, detach, references, spell, with_sizes
-from chatledger.models.messages import MEDIA_ID, NOTE, has_references
+from chatledger.models import ContentPart, Message
+from chatledger.models.media import SHORTEST, attach, detach, references, spell, with_sizes
+from chatledger.models.messages import MEDIA_ID, NOTE, MediaPart, has_references
 from chatledger.store.claims import Claims, add_claims, mark_of, read_claims
 from chatledger.store.conditions import Condition, of_session
 from chatledger.store.methods import BaseRepository, operation
@@ -229,11 +232,17 @@ def _read_bytes(scope: Scope, blob: Blob, locked: bool) -> bytes | None:
 
 
 def store_media(
-    scope: Scope, stored: Sequence[Message], *, move: bool, also: Collection[str] = ()
+    scope: Scope,
+    stored: Sequence[Message],
+    *,
+    move: bool,
+    also: Collection[str] = (),
+    uploads: Sequence[Collection[int]] = (),
 ) -> list[Message]:
     """Record the media that numbered messages use, and return them as their rows hold them.
 
-    With `move`, their large media is taken out first. The media in `also` is locked along with it.
+    With `move`, their large media is taken out first. So are, of any size, the parts whose indexes
+    `uploads` gives for each message. The media in `also` is locked along with it.
     """
     given: dict[str, bytes] = {}
 
@@ -242,6 +251,9 @@ def store_media(
         return media_id
 
     rows = [detach(message, keep) for message in stored] if move else list(stored)
+    for n, indexes in enumerate(uploads):
+        parts = [_named(p, keep) if i in indexes else p for i, p in enumerate(rows[n].parts)]
+        rows[n] = rows[n].model_copy(update={"parts": parts})
     used = {n: {r.media_id for r in references(m)} for n, m in enumerate(rows) if has_references(m)}
     claims = _claims_to_upload(scope) if given else None
     sizes = {}
@@ -266,6 +278,25 @@ def store_media(
     if taken := {i for n, ids in used.items() if not rows[n].inherited for i in ids} - set(also):
         _end_uploads(scope, taken)
     return rows
+
+
+def _named(part: ContentPart, keep: Callable[[bytes], str]) -> ContentPart:
+    """The part with a `media_id` for its `data`, if that gives the very same text back."""
+    text = part.data if isinstance(part, MediaPart) else ""
+    with suppress(ValueError):
+        if text and spell(data := b64decode(text), 0) == text:
+            return part.model_copy(update={"data": "", "media_id": keep(data), "size": len(data)})
+    return part
+
+
+def uploads_in(scope: Scope, message: Message) -> list[int]:
+    """The indexes of the parts that have a `media_id`, and would get none if given as base64."""
+    least = SHORTEST if scope.settings.moves_media else inf
+    return [
+        index
+        for index, part in enumerate(message.parts)
+        if isinstance(part, MediaPart) and part.media_id and part.size * 4 // 3 < least
+    ]
 
 
 def keep_upload(scope: Scope, data: bytes, mime_type: str) -> str:
@@ -329,7 +360,11 @@ def _wait_for_answer(objects: Objects) -> dict[str, bool]:
 def replace_media(scope: Scope, message: Message) -> Message:
     """`store_media` for a message that has changed. It lets go of what that no longer uses."""
     before = _used_by(scope, message.session_id, _u.message_id == message.message_id)
-    [hollow] = store_media(scope, [message], move=True, also=before)
+    # It comes with its media loaded. Under a new key, only their sizes tell which were uploads.
+    sizes = {blob.size for blob in _find(scope, before, locked=True).values()}
+    given = ((i, part.data) for i, part in enumerate(message.parts) if isinstance(part, MediaPart))
+    uploads = [i for i, data in given if len(data.rstrip("=")) * 3 // 4 in sizes]
+    [hollow] = store_media(scope, [message], move=True, also=before, uploads=[uploads])
     kept = {found.media_id for found in references(hollow)}
     delete_later(scope, release_media(scope, message.session_id, [message.message_id], kept))
     return hollow
@@ -378,9 +413,9 @@ def _keep(scope: Scope, claims: Claims | None, media_id: str, data: bytes) -> No
         objects = _objects(scope)
         if claims and not claims.cover(held.token):
             _write_again(scope, held, claims, data)
-        elif claims and objects.size(held.name(scope.owner)) != held.stored_size:
+        elif claims and (size := objects.size(held.name(scope.owner))) != held.stored_size:
             _write_again(scope, held, claims, data)
-            delete_later(scope, [held])
+            delete_later(scope, [] if size is None else [held])
 
 
 def _write_again(scope: Scope, blob: Blob, claims: Claims | None, data: bytes) -> None:
@@ -460,6 +495,10 @@ _NOT_OURS = (
     " that with `claim_media()` or `chatledger claim-media`, and then purge"
 )
 _NOT_NAMED = "no object store is named. Purge with `media=` or CHATLEDGER_MEDIA"
+_NOT_THERE = (
+    "the store that `media=` or CHATLEDGER_MEDIA names does not have them. Unless they were deleted"
+    " by other means, purge with the store that does"
+)
 _NOT_COMMITTED = "the transaction may yet be rolled back. Purge after its commit"
 
 
@@ -517,7 +556,7 @@ class Deleter:
             else:
                 self.delete_object(blob.name(owner))
 
-    def delete_object(self, name: ObjectName) -> None:
+    def delete_object(self, name: ObjectName, *, was_listed: bool = False) -> None:
         if not (self.objects and self.claims):
             self.left[name] = _NOT_NAMED
         elif not self.claims.cover(name.token):
@@ -526,6 +565,10 @@ class Deleter:
             self.left[name] = self.obstacle
         else:
             try:
+                # A store says nothing of a delete that finds nothing, as in the wrong folder.
+                if not was_listed and self.objects.size(name) is None:
+                    self.left[name] = _NOT_THERE
+                    return
                 if not self.dry_run:
                     self.objects.delete(name)
                 self.deleted += 1
@@ -625,7 +668,7 @@ class Collector:
             if name.token not in known and (
                 self.dry_run or not claims.cover(name.token) or owner.write(_is_abandoned, name)
             ):
-                self.deleter.delete_object(name)
+                self.deleter.delete_object(name, was_listed=True)
 
 
 def _release_stray(scope: Scope, session_id: int, message_id: int) -> list[Blob]:
