@@ -3,11 +3,13 @@ import random
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from itertools import permutations
 
 import pytest
 from sqlalchemy import func, select
 
 from chatledger import ConflictError, InvalidInputError, Message, NotFoundError, Repository, Usage
+from chatledger.context import estimate_tokens
 from chatledger.db.schema import metadata, spend
 from tests.contract.helpers import assistant, at_once, chat, user
 
@@ -310,3 +312,84 @@ def test_a_total_waits_for_no_open_transaction(repo, limit):
         joined.append("chat", paid())
         assert (spent(repo), spent(joined)) == (1, Decimal("1.5"))
     assert spent(repo) == Decimal("1.5")
+
+
+def ledger_report(repo, backup, **options):
+    report = repo.import_file(io.BytesIO(backup), format="chatledger", **options)
+    assert not report.failed
+    return [e.reason for e in report.imported + report.skipped if "ledger" in e.title]
+
+
+@pytest.fixture
+def elsewhere():
+    with Repository("sqlite://") as other:
+        other.upgrade()
+        yield other
+
+
+@pytest.mark.parametrize("order", list(permutations(range(4), 2)), ids=str)
+def test_calls_and_the_totals_of_their_erasure_count_once(root, elsewhere, order):
+    ann, team, firm = map(elsewhere.for_owner, ("ann", "team", "firm"))
+    chat(ann, paid())
+    backups = [backup_of(ann)]
+    ann.append("chat", paid())
+    backups.append(backup_of(ann))
+    ann.erase_owner(bill_to="team")
+    backups.append(backup_of(team))
+    team.erase_owner(bill_to="firm")
+    backups.append(backup_of(firm))
+    for number in *order, *range(4):
+        restore(root, backups[number], all_owners=True)
+        [total] = root.usage(by="model", all_owners=True)
+        assert total.messages == 2 or number == order[0] == 0
+    assert (total.total_tokens, total.cost) == (2200, 1)
+
+
+def test_a_backup_restored_under_two_owners_is_spend_of_the_first(root, elsewhere):
+    chat(elsewhere, paid(), paid())
+    ann, bob, backup = root.for_owner("ann"), root.for_owner("bob"), backup_of(elsewhere)
+    counted = ["2 of its calls are counted already"]
+    assert [ledger_report(each, backup) for each in (ann, bob, ann)] == [[""], counted, counted]
+    chat(ann, paid(), key="own")
+    assert ledger_report(bob, backup_of(ann)) == ["3 of its calls are counted already"]
+    assert (spent(ann), bob.usage()) == (Decimal("1.5"), [])
+    assert ledger_report(elsewhere.for_owner("back"), backup_of(ann)) == ["", *counted]
+    ann.erase_owner(bill_to="heir")
+    assert ledger_report(bob, backup) == counted
+
+
+@pytest.mark.parametrize("first", [None, "stop_run", "purge_session"])
+def test_spend_that_comes_after_an_erasure_goes_to_the_heir(root, limit, first):
+    limit(stop_seconds=0, run_poll_seconds=1e6)
+    ann = root.for_owner("ann")
+    chat(ann, "q")
+    driven = ann.record_run("chat", "driven", name="agent")
+    with suppress(NotFoundError), ann.start_run("chat", name="agent") as run:
+        if first:
+            getattr(ann, first)("chat")
+        ann.erase_owner(bill_to="team")
+        ann.record_usage(PAID, model="m", run=driven)
+        root.for_owner("team").erase_owner(bill_to="firm")
+        for _ in range(2):
+            run.record_usage(PAID, model="m", key="once")
+            with suppress(NotFoundError):
+                run.append(paid())
+    [kept] = root.usage(by=["run", "name"], all_owners=True)
+    assert (kept.owner, kept.session_id, kept.name, kept.messages) == ("firm", 0, "", 3)
+    for table in metadata.sorted_tables:
+        assert not {"ann", "team"} & {*scalars(root, select(table.c.get("heir", table.c.owner)))}
+    chat(ann, paid())
+    assert spent(ann) == Decimal("0.5")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_estimate_covers_a_long_prompt(priced, streamed):
+    chat(priced, WORDS * 1000, *["q"] * 2100)
+    prompt = sum(estimate_tokens(message.to_model()) for message in priced.list_messages("chat"))
+    if streamed:
+        with priced.stream_message("chat") as reply:
+            assert priced.usage()[0].prompt_tokens > 2000 * estimate_tokens(user("q"))
+            priced.stop_message("chat", reply.message.message_id)
+    else:
+        priced.append("chat", Message(role="assistant", content="a", status="interrupted"))
+    assert priced.usage()[0].prompt_tokens == prompt

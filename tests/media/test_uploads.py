@@ -6,6 +6,7 @@ import pytest
 from chatledger import (
     ChatMessage,
     EncryptionError,
+    ImagePart,
     ImageUrlPart,
     InvalidInputError,
     LimitError,
@@ -16,6 +17,7 @@ from tests import sealed
 from tests.contract.helpers import chat
 from tests.databases import execute
 from tests.media.samples import Shelf, b64, models, photo, picture
+from tests.transfer.samples import counts, exported, restored
 
 NOW = timedelta(0)
 DAY = 24 * 3600 * 1000
@@ -127,3 +129,32 @@ def test_small_files_of_any_kind_and_bad_input(connect, url, repo):
             repo.put_media(data, mime_type)
     with pytest.raises(LimitError):
         connect(url, max_append_bytes=3).for_owner(repo.owner).put_media(b"four", "a/b")
+
+
+@sealed.only_plain
+@pytest.mark.parametrize("data", [b"small", picture()], ids=["small", "large"])
+def test_an_upload_stays_named_by_an_id_wherever_it_goes(connect, empty_url, place, data):
+    def check(repo):
+        [message] = repo.list_messages("chat", load_media=False)
+        _, upload, given = message.parts
+        assert (served(repo, upload), given) == ((data, "image/png"), inline)
+        assert repo.list_messages("chat")[0].parts[1].data == b64(data)
+        return upload.media_id
+
+    root = connect(empty_url, media=place[0])
+    root.upgrade()
+    ann, bob = root.for_owner("ann"), root.for_owner("bob")
+    inline = ImagePart(data=b64(b"as base64"), mime_type="image/png")
+    first = ann.put_media(data, "image/png")
+    [message] = chat(ann, ChatMessage(role="user", parts=[TextPart(text="a"), first, inline]))
+    ann.update_message("chat", message.message_id, content="edited")
+    assert check(ann) == first.media_id
+    backup = exported(ann, "chatledger")
+    root.move_session("chat", from_owner="ann", to_owner="bob")
+    check(bob)
+    assert [counts(restored(ann, backup)) for _ in range(2)] == [(1, 0, 0), (0, 1, 0)]
+    assert check(ann) == first.media_id
+    root = connect(empty_url, media=place[0], keys=[bytes(32)])
+    root.reencrypt()
+    check(root.for_owner("ann"))
+    assert root.purge(idle_for=NOW, all_owners=True).media == 2

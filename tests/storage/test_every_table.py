@@ -12,7 +12,7 @@ from tests.databases import plain_engine
 
 OLD, NEW = [b"o" * 32], [b"n" * 32]
 OF_DATABASE = dict.fromkeys(("keys", "media_claims"), "it describes this database, not an owner")
-RECEIPTS = {"spend_receipts": "it holds only digests, of no owner"}
+RECEIPTS = {"spend_receipts": "it holds digests of calls, and belongs to no owner"}
 LEDGER = dict.fromkeys(("spend", "spend_totals"), "spend stays with who spent it")
 INDEX = {"segments": "it is derived, and made again when it is needed"}
 LIVE = {"deltas": "a copy has a streaming reply's text in its row"}

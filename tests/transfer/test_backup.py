@@ -108,8 +108,8 @@ def test_a_backup_passes_through_every_database_unchanged(tmp_path):
     for backend in BACKENDS:
         with new_database(backend, tmp_path) as url, Repository(url) as repo:
             repo.upgrade()
-            assert counts(repo.import_file(io.BytesIO(data), all_owners=True)) == (12, 0, 0)
-            assert counts(repo.import_file(io.BytesIO(data), all_owners=True)) == (0, 12, 0)
+            assert counts(repo.import_file(io.BytesIO(data), all_owners=True)) == (16, 0, 0)
+            assert counts(repo.import_file(io.BytesIO(data), all_owners=True)) == (0, 16, 0)
             assert rows(url) == rows(source)
             data = exported(repo, "chatledger", all_owners=True)
             assert data == first
@@ -137,14 +137,15 @@ def test_version_1_is_read(local):
 
 
 @pytest.mark.parametrize("sample", EVERY_FIELD, ids=["version 1", "version 2", "version 3"])
-def test_every_field_is_read_and_written(repo, sample):
+def test_every_field_is_read_and_written(root, sample):
+    repo = root.for_owner("ada")
     repo.import_file(io.BytesIO(sample), format="chatledger")
-    expected = sample.replace(b'"ada"', json.dumps(repo.owner).encode())
     written = exported(repo, "chatledger").splitlines()
-    assert list(map(json.loads, written[1:])) == list(map(json.loads, expected.splitlines()[1:]))
+    assert list(map(json.loads, written[1:])) == list(map(json.loads, sample.splitlines()[1:]))
 
 
-def test_what_an_old_backup_counted_stays_counted_once(repo):
+def test_what_an_old_backup_counted_stays_counted_once(root):
+    repo = root.for_owner("new")
     counted = EVERY_FIELD[1].replace(b'"inherited":true,', b"")
     for _ in range(2):
         repo.import_file(io.BytesIO(counted), format="chatledger")
@@ -160,8 +161,8 @@ def test_a_new_column_field_or_part_needs_a_new_version_and_sample():
     local = "indexed", "indexed_through", "written_at", "edition"
     assert {*session, *local} == set(tables.sessions.c.keys())
     assert {*lines["run"], "owner", "session_id"} == set(tables.runs.c.keys())
-    assert {*lines["spend"], "owner", "day", "fold"} == set(tables.spend.c.keys())
-    stored = {*Message.model_fields, "tiebreak", "kept_through"} - {"variants"}
+    assert {*lines["spend"], "owner", "day", "fold"} == {*tables.spend.c.keys(), "receipts"}
+    stored = {*Message.model_fields, "tiebreak", "kept_through", "uploads"} - {"variants"}
     assert {*message, "owner", "session_id"} == stored
     assert set(message["breakdown"]) == set(Breakdown.model_fields)
     pieces = [*message["parts"], *message["tool_calls"]]
@@ -444,3 +445,43 @@ def test_a_backup_under_random_moves_holds_each_session_once(empty_url):
             target.upgrade()
             assert counts(restored(target, data, all_owners=True)) == (12, 0, 0)
             assert [(text, key) for text, _, key in everyones(target)] == [(k, k) for k in places]
+
+
+def test_a_later_backup_replaces_state_that_only_restores_have_written(repo, local):
+    local.create_session(key="s")
+    for number, state in enumerate([{"a": 1, "b": 1}, {"a": 2, "b": None}, {"a": None, "c": 3}]):
+        local.append("s", user(str(number)), state=state)
+        assert counts(restored(repo, exported(local, "chatledger"))) == (1, 0, 0)
+        assert repo.get_state("s") == local.get_state("s")
+
+
+@pytest.mark.parametrize("change", [{"a": "mine"}, {"mine": 1}])
+@pytest.mark.parametrize("how", ["set_state", "append"])
+def test_a_later_backup_spares_state_that_was_set_in_the_target(repo, local, clock, change, how):
+    local.append(local.create_session(key="s").session_id, user("1"), state={"a": 1})
+    restored(repo, exported(local, "chatledger"))
+    repo.set_state("s", change) if how == "set_state" else repo.append("s", state=change)
+    for text in "23":
+        local.append("s", user(text), state={"a": 1, "b": 2})
+    [failure] = restored(repo, exported(local, "chatledger")).failed
+    assert "its state differs" in failure.reason
+    assert (repo.get_state("s"), texts(repo, "s")) == ({"a": 1} | change, ["1"])
+
+
+@pytest.mark.parametrize("key", ["shared", "mine"])
+def test_a_later_backup_spares_the_runs_of_the_target(repo, local, key):
+    local.record_run(local.create_session(key="s").session_id, "shared")
+    restored(repo, exported(local, "chatledger"))
+    repo.record_run("s", key, status="failed", error="here")
+    local.append("s", user("1"), run=local.record_run("s", "theirs"))
+    assert len(restored(repo, exported(local, "chatledger")).failed) == (key == "mine")
+    assert {run.key: run.error for run in repo.list_runs("s").items}[key] == "here"
+
+
+def test_an_owners_state_that_a_backup_lacks_is_kept_and_reported(repo, local):
+    local.set_state(None, {"a": 1})
+    restored(repo, exported(local, "chatledger"))
+    local.set_state(None, {"a": None, "b": 2})
+    report = restored(repo, exported(local, "chatledger"))
+    assert (counts(report), repo.get_state(None)) == ((1, 1, 0), {"a": 1, "b": 2})
+    assert "lacks 1 of the stored values" in report.skipped[0].reason

@@ -359,7 +359,8 @@ sessions = Table(
     *_required(BigInteger, "edited_through"),
     # Whether `search_terms` has entries of this session.
     *_required(Boolean, "indexed"),
-    # When the row was made or its state last set. Either ends idleness, but leaves `updated_at`.
+    # The latest write, which ends idleness even if it leaves `updated_at`. An append may skip it.
+    # It is negative while the session's state is just what a restore has made it.
     *_required(BigInteger, "written_at", default="0"),
     # The derived index covers the messages up to this position. An append leaves it behind.
     *_required(BigInteger, "indexed_through", default="0"),
@@ -537,8 +538,15 @@ spend_totals = _table(
     *_spent(),
     Index(PREFIX + "spend_totals_day", "span", "day", "owner"),
 )
-# A digest of each erased entry, so that no restore counts it again. All under the owner "".
-receipts = _table("spend_receipts", "receipt", *_required(BigInteger, "receipt"))
+# A receipt is a digest of an entry's key. These are of entries that were erased, or restored under
+# another owner: the `heir`'s entry with the receipt `holder` counts them. All under the owner "".
+receipts = _table(
+    "spend_receipts",
+    "receipt",
+    *_required(BigInteger, "receipt", "holder"),
+    *_required(EXACT_NAME, "heir"),
+    Index(PREFIX + "spend_receipts_holder", "holder", "owner"),
+)
 
 # Named values that are kept with a session or, under the session id 0, with an owner.
 state = _table(

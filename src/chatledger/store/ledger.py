@@ -7,18 +7,19 @@ totals by day and by month, and whatever changes a folded entry takes it out of 
 
 import secrets
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from functools import cache
 from hashlib import sha256
-from itertools import groupby
+from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import Insert, and_, bindparam, select
+from sqlalchemy import ColumnElement, Insert, bindparam, func, select
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from chatledger.context import estimate_tokens
@@ -27,6 +28,7 @@ from chatledger.db.schema import (
     Columns,
     dump_cost,
     escape,
+    forcing_index,
     messages,
     receipts,
     runs,
@@ -44,9 +46,12 @@ from chatledger.store.conditions import (
     NEWEST_FIRST,
     VISIBLE,
     Condition,
+    Place,
+    ahead_of,
     of_session,
     precedes,
 )
+from chatledger.store.sessions import current_read
 
 Entry = dict[str, Any]  # A row of `spend`, without its owner.
 Said = Sequence[Message]  # What one response decodes to.
@@ -58,8 +63,12 @@ COUNTS = SPENT[3:-1]
 PAGE_SIZE = 1000
 _EPOCH = date(1970, 1, 1).toordinal()
 _LARGEST: dict[str, Any] = dict.fromkeys(SPENT, MAX_INT64) | {"cost": Decimal(10**12 - 1)}
-_RECENT, _LONGEST_CONTEXT = 4, 200  # Messages that an estimate reads at first, and at most.
-_s, _c = spend.c, messages.c
+_BLANK: Entry = dict.fromkeys(spend.c.keys(), 0) | {"model": "", "name": "", "cost": None}
+_KEY = itemgetter("session_id", "entry_id")
+_RECENT, _FURTHER = 4, 200  # Messages that an estimate reads at first, and then at a time.
+_LONGEST_PROMPT = 2**20  # Tokens. An estimate reads no further back than a model could.
+_s, _c, _r = spend.c, messages.c, receipts.c
+_NOBODYS = _r.owner == ""
 
 
 def add_costs(settings: Settings, drafts: Iterable[Message]) -> None:
@@ -121,7 +130,7 @@ def needs_estimate(reply: Message) -> bool:
 def charge(scope: Scope, stored: Sequence[Message], name: str = "") -> None:
     """Enter the calls that gave these messages, which have just been stored."""
     entries = [
-        _estimate(scope.settings, call, name, _context_tokens(scope, call), _spoken(call))
+        _estimate(scope.settings, call, name, _read_back(scope, call)[0], _spoken(call))
         if needs_estimate(call)
         else entry_for(call, name)
         for call in calls_in(stored)
@@ -158,7 +167,14 @@ def call_entry(
 
 
 def add_once(scope: Scope, entries: Sequence[Entry]) -> None:
-    _each(scope, scope.dialect.upsert(spend), [{**e, "owner": scope.owner} for e in entries])
+    """Add the calls of one run, or of none. If it has been erased, they go where its others did."""
+    run = entries and (entries[0]["session_id"], entries[0]["run_id"])
+    if run and run[1] and (heir := _heir_of_run(scope, *run)) is not None:
+        late = {digest(*run, entry["entry_id"]): entry for entry in entries}
+        known = _holders(scope, _r.receipt, late)
+        _inherit(replace(scope, owner=heir), {n: e for n, e in late.items() if n not in known})
+    else:
+        _insert(scope, entries)
 
 
 def _each(scope: Scope, statement: Any, values: Sequence[Mapping[str, Any]]) -> None:
@@ -176,8 +192,14 @@ class Meter:
         this_run = in_session(runs, reply.session_id), runs.c.run_id == reply.run_id
         names = scope.scalars(select(runs.c.name).where(*this_run)) if reply.run_id else []
         self._reply, self._name = reply, "".join(names)
-        self._context = _context_tokens(scope, reply)
-        entry = _estimate(scope.settings, reply, self._name, self._context, 0)
+        # Most replies end with counts. So a long history is read only for one that does not.
+        self._recent, self._unread = _read_back(scope, reply, most_pages=2)
+        self._older = 0
+        if self._unread:
+            older = select(_c.position).where(*_history(reply, self._unread)).limit(100 * _FURTHER)
+            [count] = scope.scalars(select(func.count()).select_from(older.subquery()))
+            self._older = min(count * self._recent // (_RECENT + _FURTHER), _LONGEST_PROMPT)
+        entry = _estimate(scope.settings, reply, self._name, self._recent + self._older, 0)
         self._id, self._size = entry["entry_id"], 0
         scope.dialect.insert(scope, spend, as_columns(scope.owner, [entry]))
 
@@ -199,7 +221,10 @@ class Meter:
         if status == "complete" or (is_counted and (reply.completion_tokens or reply.cost)):
             entry = entry_for(reply, self._name)
         elif is_stale:
-            entry = _estimate(scope.settings, reply, self._name, self._context, spoken)
+            older = self._older
+            if self._unread and status != "streaming" and not reply.prompt_tokens:
+                older = _read_back(scope, self._reply, self._unread)[0] or older
+            entry = _estimate(scope.settings, reply, self._name, self._recent + older, spoken)
         else:
             add_costs(scope.settings, [reply])
             entry = entry_for(reply, self._name, estimated=status == "streaming")
@@ -211,7 +236,8 @@ def _spoken(reply: Message) -> int:
 
 
 def _estimate(settings: Settings, reply: Message, name: str, context: int, spoken: int) -> Entry:
-    prompt, completion = reply.prompt_tokens or context, max(reply.completion_tokens, spoken)
+    prompt = reply.prompt_tokens or min(context, MAX_INT64)
+    completion = max(reply.completion_tokens, spoken)
     counts = {"prompt_tokens": prompt, "completion_tokens": completion}
     total = min(max(prompt + completion, reply.total_tokens), MAX_INT64)
     guess = reply.model_copy(update={**counts, "total_tokens": total, "cost": None})
@@ -220,20 +246,37 @@ def _estimate(settings: Settings, reply: Message, name: str, context: int, spoke
     return entry_for(guess, name, estimated=True)
 
 
-def _context_tokens(scope: Scope, reply: Message) -> int:
-    """What the previous call came to, and a guess at what was said since. Or a guess at it all."""
-    line = and_(VISIBLE, _c.line == reply.line) if reply.line else ACTIVE
-    start = reply.position - 10 * _LONGEST_CONTEXT  # So that no walk passes a whole session.
-    ahead = of_session(reply.session_id), line, _c.position.between(start, reply.position - 1)
-    query = rows.SELECT_MESSAGES.where(*ahead).order_by(*NEWEST_FIRST)
-    for size in _RECENT, _LONGEST_CONTEXT:
-        found = rows.to_messages(scope, scope.execute(query.limit(size)).all())
+def _history(reply: Message, end: Place) -> list[Condition]:
+    """The messages ahead of `end` that a reply may have had for its prompt."""
+    ahead = [of_session(reply.session_id), _c.position <= end[0], ahead_of(end)]
+    if not reply.line:
+        return [*ahead, ACTIVE]
+    its_run = in_session(runs, reply.session_id), runs.c.run_id == reply.line
+    start = func.coalesce(select(runs.c.follows).where(*its_run).scalar_subquery(), 0)
+    return [*ahead, VISIBLE, _c.line == reply.line, _c.position > start]
+
+
+def _read_back(
+    scope: Scope, reply: Message, end: Place | None = None, most_pages: int | None = None
+) -> tuple[int, Place | None]:
+    """What the previous call came to, and a guess at what was said since. Or a guess at it all.
+
+    With that comes the place from which to go on, if `most_pages` did not suffice.
+    """
+    query = rows.SELECT_MESSAGES.add_columns(_c.tiebreak).order_by(*NEWEST_FIRST)
+    query = query if reply.line else forcing_index(query, messages, "messages_state")
+    tokens, end = 0, end or (reply.position, 0)
+    for size in islice(chain([_RECENT], repeat(_FURTHER)), most_pages):
+        page = scope.execute(query.where(*_history(reply, end)).limit(size)).all()
+        found = rows.to_messages(scope, [row[:-1] for row in page])
         last = next((n for n, m in enumerate(found) if m.prompt_tokens and not m.is_summary), None)
         if counted := last is not None and _counted(scope, found[last]):
             found = found[:last]
-        if counted or len(found) < size:
-            break
-    return min(counted + sum(estimate_tokens(message.to_model()) for message in found), MAX_INT64)
+        tokens += counted + sum(estimate_tokens(message.to_model()) for message in found)
+        if counted or len(page) < size or tokens > _LONGEST_PROMPT:
+            return tokens, None
+        end = found[-1].position, page[-1][-1]
+    return tokens, end
 
 
 def _counted(scope: Scope, reply: Message) -> int:
@@ -360,74 +403,147 @@ def entry_pages(scope: Scope, *which: Condition) -> Iterator[list[Entry]]:
         later = [precedes(last, (_s.session_id, _s.entry_id))]
 
 
-def receipt_pages(scope: Scope) -> Iterator[list[int]]:
-    number, last = receipts.c.receipt, -1
-    query = select(number).where(owned(receipts)).order_by(number).limit(PAGE_SIZE)
-    while page := scope.scalars(query.where(number > last)):
-        yield page
-        last = page[-1]
-
-
 def ledger_owners(scope: Scope, all_owners: bool) -> set[str]:
     """Those who have something in the ledger."""
-    found: set[str] = set()
-    for table in spend, receipts:
-        query = select(table.c.owner)
-        found.update(
-            scope.scalars(query.distinct() if all_owners else query.where(owned(table)).limit(1))
-        )
-    return found
+    query = select(_s.owner)
+    return {*scope.scalars(query.distinct() if all_owners else query.where(owned(spend)).limit(1))}
+
+
+def _receipt(owner: str, entry: Mapping[Any, Any]) -> int:
+    return digest(owner, entry["session_id"], entry["entry_id"], entry["spent_at"])
+
+
+def _placeholder(session_id: int, run_id: int) -> Entry:
+    """An entry of no calls that stands for a purged run, so that an erasure leaves its receipt."""
+    return _BLANK | {"session_id": session_id, "entry_id": run_id}
+
+
+def remember_runs(scope: Scope, session_id: int) -> None:
+    """Ahead of a session's purge, note the runs whose workers may yet report a call."""
+    is_recent = (runs.c.ended_at == 0) | (runs.c.ended_at > now_ms() - DAY_MS)
+    query = select(runs.c.run_id).where(in_session(runs, session_id), is_recent)
+    found = scope.scalars(current_read(scope, query))
+    _insert(scope, [_placeholder(session_id, run_id) for run_id in found])
+
+
+def _heir_of_run(scope: Scope, session_id: int, run_id: int) -> str | None:
+    """None unless the run was erased. Whichever row it locks holds an erasure's next step up."""
+    for table, number in (runs, runs.c.run_id), (spend, _s.entry_id):
+        query = select(number).where(in_session(table, session_id), number == run_id)
+        if scope.scalars(query.with_for_update()):
+            return None
+    its_own = _NOBODYS, _r.receipt == _receipt(scope.owner, _placeholder(session_id, run_id))
+    return scope.execute(select(_r.heir).where(*its_own).with_for_update()).scalar()
 
 
 def bequeath(scope: Scope, heir: str) -> bool:
-    """Turn a page of the owner's entries into the heir's totals by day and model, if any is left.
-
-    Such a total is an entry with a negative id.
-    """
+    """Turn a page of the owner's entries into the heir's totals, if any is left."""
     gone = read_entries(scope, *[_s.entry_id >= 0] * (heir == scope.owner), locked=True)
     _unfold(scope, gone)
     for session_id, group in groupby(gone, itemgetter("session_id")):
         named = _s.entry_id.in_([entry["entry_id"] for entry in group])
         scope.execute(spend.delete().where(in_session(spend, session_id), named))
-    totals = spend_totals.c
-    if not gone:
-        scope.execute(spend_totals.delete().where(owned(spend_totals), totals.calls == 0))
-        return False
-    by = itemgetter("day", "model")
-    blank = {"session_id": 0, "run_id": 0, "name": "", "fold": 0}
-    kept = [
-        {"entry_id": ~secrets.randbits(63), "spent_at": day * DAY_MS, "day": day, "model": model}
-        | blank
-        | summed(group, SPENT)
-        for (day, model), group in groupby(sorted(gone, key=by), by)
+    if gone:
+        _inherit(replace(scope, owner=heir), {_receipt(scope.owner, e): e for e in gone})
+    else:
+        scope.execute(spend_totals.delete().where(owned(spend_totals), spend_totals.c.calls == 0))
+    return bool(gone)
+
+
+def _inherit(scope: Scope, gone: Mapping[int, Entry]) -> None:
+    """Add entries, given by their receipts, as totals by day and model. Those have negative ids."""
+    groups: dict[tuple[int, str], list[int]] = {}
+    for receipt, entry in gone.items():
+        groups.setdefault((entry["day"], entry["model"]), []).append(receipt)
+    totals = []
+    for (day, model), group in groups.items():
+        total = _BLANK | {"entry_id": ~secrets.randbits(63), "spent_at": day * DAY_MS, "day": day}
+        totals.append(total | summed((gone[n] for n in group), SPENT) | {"model": model})
+        earlier = receipts.update().where(_NOBODYS, _r.holder.in_(group))
+        scope.execute(earlier, holder=_receipt(scope.owner, total), heir=scope.owner)
+    _insert(scope, totals, groups.values())
+
+
+def _insert(scope: Scope, entries: Sequence[Entry], held: Iterable[Iterable[int]] = ()) -> None:
+    """Add the entries that are not there, each with the receipts of those that it stands for."""
+    _each(scope, scope.dialect.upsert(spend), [{**e, "owner": scope.owner} for e in entries])
+    given = [
+        {"owner": "", "receipt": n, "holder": _receipt(scope.owner, entry), "heir": scope.owner}
+        for entry, numbers in zip(entries, held, strict=False)
+        for n in numbers
     ]
-    add_once(replace(scope, owner=heir), kept)
-    add_receipts(scope, [_receipt(scope, entry) for entry in gone])
-    return True
+    _each(scope, scope.dialect.upsert(receipts, "holder", "heir"), given)
 
 
-def _receipt(scope: Scope, entry: Entry) -> int:
-    return digest(scope.owner, entry["session_id"], entry["entry_id"], entry["spent_at"])
+def _holders(scope: Scope, by: ColumnElement[int], numbers: Iterable[int]) -> dict[int, int]:
+    """The holder of each receipt, among the rows that have one of these `numbers` in a column."""
+    wanted, found = sorted(numbers), dict[int, int]()
+    for start in range(0, len(wanted), PAGE_SIZE):
+        named = _NOBODYS, by.in_(wanted[start : start + PAGE_SIZE])
+        found.update(map(tuple, scope.execute(select(_r.receipt, _r.holder).where(*named))))
+    return found
 
 
-def add_receipts(scope: Scope, numbers: Sequence[int]) -> None:
-    _each(scope, scope.dialect.upsert(receipts), [{"owner": "", "receipt": n} for n in numbers])
+def with_receipts(scope: Scope, entries: Sequence[Entry]) -> list[Entry]:
+    """For a backup: each entry with the `receipts` of those that it stands for."""
+    page: dict[int, Entry] = {_receipt(scope.owner, e): e | {"receipts": []} for e in entries}
+    for receipt, holder in sorted(_holders(scope, _r.holder, page).items()):
+        page[holder]["receipts"].append(receipt)
+    return [*page.values()]
 
 
-def restore_entries(scope: Scope, entries: Sequence[Entry]) -> None:
-    """Add a backup's entries, but for those that are here, or in the totals of an erasure.
+def restore_entries(scope: Scope, origin: str, entries: Sequence[Entry]) -> Counter[str]:
+    """Add the calls in a backup of the owner `origin` that no owner here has, even in a total.
 
-    A stored estimate gives way to what the call came to later.
+    Returns how many are "new" and "known". An estimate gives way to what its call came to later.
     """
+    calls: Counter[str] = Counter()
     for start in range(0, len(entries), PAGE_SIZE):
-        page = {_receipt(scope, entry): entry for entry in entries[start : start + PAGE_SIZE]}
-        erased = select(receipts.c.receipt).where(receipts.c.owner == "")
-        for receipt in scope.scalars(erased.where(receipts.c.receipt.in_(page))):
-            del page[receipt]
-        add_once(scope, [*page.values()])
-        here = _s.session_id.in_({entry["session_id"] for entry in page.values()})
-        named = _s.entry_id.in_([entry["entry_id"] for entry in page.values()])
-        for old in read_entries(scope, here, named, _s.estimated > 0, _s.entry_id >= 0):
-            new = page.get(_receipt(scope, old))
-            if new and (not new["estimated"] or new["total_tokens"] > old["total_tokens"]):
+        page = {_KEY(entry): entry for entry in entries[start : start + PAGE_SIZE]}
+        given = sum(entry["calls"] for entry in page.values())
+        session_ids, entry_ids = map(set, zip(*page, strict=True))
+        here = _s.session_id.in_(session_ids), _s.entry_id.in_(entry_ids)
+        for old in chain.from_iterable(entry_pages(scope, *here)):
+            new = page.pop(_KEY(old), None)
+            is_better = new and (not new["estimated"] or new["total_tokens"] > old["total_tokens"])
+            if new and is_better and old["estimated"] and old["entry_id"] >= 0:
                 revise(scope, new)
+        added = _add_uncounted(scope, origin, {_receipt(scope.owner, e): e for e in page.values()})
+        calls.update(new=added, known=given - added)
+    return calls
+
+
+def _add_uncounted(scope: Scope, origin: str, page: Mapping[int, Entry]) -> int:
+    """Add what no other entry counts of these, and return how many calls that is."""
+    aliases = {n: {*e.pop("receipts", ()), _receipt(origin, e)} - {n} for n, e in page.items()}
+    holders = _holders(scope, _r.receipt, set(page).union(*aliases.values()))
+    same = {n: {holders.get(a, a) for a in aliases[n]} for n in page if n not in holders}
+    live = _find(scope, [page[n] for n in same if same[n]], set[int]().union(*same.values()))
+    new, held = [], []
+    for n in same:
+        entry, counted = page[n], [live[other] for other in same[n] & live.keys()]
+        for name, known in summed(counted, SPENT).items():
+            if known and entry[name]:
+                entry[name] = type(known)(max(EXACT.subtract(entry[name], known), Decimal(0)))
+        if entry["calls"] or not counted:
+            new.append(entry)
+            held.append([a for a in aliases[n] if a not in holders and a not in live])
+    _insert(scope, new, held)
+    return sum(entry["calls"] for entry in new)
+
+
+def _find(scope: Scope, like: Sequence[Entry], wanted: set[int]) -> dict[int, Entry]:
+    """The entries of any owner that have these receipts, on the days of those that they are `like`.
+
+    A receipt does not say whose it is. So for a total, all of its day is read.
+    """
+    found = {}
+    for day, group in groupby(sorted(like, key=itemgetter("day")), itemgetter("day")):
+        query, entries = select(spend).where(_s.day == day), [*group]
+        if all(entry["entry_id"] >= 0 for entry in entries):
+            times = {day * DAY_MS, *(entry["spent_at"] for entry in entries)}
+            query = query.where(_s.spent_at.in_(times))
+        for row in scope.execute(query).mappings():
+            if (receipt := _receipt(row["owner"], row)) in wanted:
+                found[receipt] = dict(row)
+    return found

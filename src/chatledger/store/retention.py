@@ -24,6 +24,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     column,
+    func,
     inspect,
     or_,
     select,
@@ -108,7 +109,7 @@ class RetentionMethods(BaseRepository):
     ) -> PurgeReport:
         """Delete for good what was soft-deleted `deleted_for` ago, or is idle for `idle_for`.
 
-        Setting state and importing end idleness. If a purge is killed, the next one finishes it,
+        Any write, and an import, ends idleness. If a purge is killed, the next one finishes it,
         and a session whose deletion has begun cannot be restored. An adapter's artifacts and
         memories are never idle.
 
@@ -126,7 +127,7 @@ class RetentionMethods(BaseRepository):
             expired.append(sessions.c.deleted_at.between(1, _ago(deleted_for)))
         if idle_for is not None:
             since = _ago(idle_for)
-            is_idle = and_(sessions.c.updated_at <= since, sessions.c.written_at <= since)
+            is_idle = and_(sessions.c.updated_at <= since, func.abs(sessions.c.written_at) <= since)
             expired.append(and_(is_idle, IS_CHAT))
         doomed, job = or_(*expired), _Purge(store, dry_run, batch_size)
         for owner in job.media.owners(all_owners):
@@ -144,7 +145,8 @@ class RetentionMethods(BaseRepository):
     def erase_owner(self, *, bill_to: Owner = "", dry_run: bool = False) -> PurgeReport:
         """Delete everything of this owner for good, from every table and the search index.
 
-        What they spent stays as totals by day and model, under the owner `bill_to`.
+        What they spent stays as totals by day and model, under the owner `bill_to`. So does what
+        a run that was in progress reports afterwards.
 
         A session that a host's foreign key holds stays whole, and is in the report's `referenced`.
         If media has to stay in the object store, all else is erased and `StorageError` says why.
@@ -277,6 +279,7 @@ def _step(
     with overwriting(scope):
         count, unused = remove(scope, row, size, *trash)
         if not trash and (size is None or count < size):
+            ledger.remember_runs(scope, session_id)
             for table in (*SESSION_TABLES, sessions):
                 scope.execute(table.delete().where(in_session(table, session_id)))
     return count, unused

@@ -19,10 +19,11 @@ from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_core import to_json
+from sqlalchemy import select
 
 from chatledger.db.keys import Keyring, required
-from chatledger.db.schema import spend
-from chatledger.db.scope import Scope, now_ms
+from chatledger.db.schema import spend, state
+from chatledger.db.scope import Scope, in_session, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import (
     ChatLedgerError,
@@ -52,18 +53,21 @@ from chatledger.store import ledger
 from chatledger.store.conditions import Place, of_session
 from chatledger.store.copies import (
     creation_times,
+    load_media,
     put_asides,
     put_kept,
     read_asides,
     read_kept,
     state_pages,
 )
+from chatledger.store.media import store_media
 from chatledger.store.methods import StateValue
 from chatledger.store.rows import Placed, insert, pages
 from chatledger.store.runs import put_runs, read_runs
 from chatledger.store.sessions import (
     SessionRow,
     check_size,
+    current_read,
     find_session,
     insert_session,
     lock_session,
@@ -92,7 +96,7 @@ _ENDS = "complete", "stopped", "failed"  # A run that was saved while it ran is 
 _HOLDS = {
     "session": ("message", "aside", "run", "state"),
     "owner": ("state",),
-    "ledger": ("spend", "receipt"),
+    "ledger": ("spend",),
 }
 
 V = TypeVar("V", bound=Value)
@@ -230,8 +234,9 @@ def _session_lines(scope: Scope, row: SessionRow, locked: bool) -> Lines:
     # State may name messages, and changes without raising the version. So it is read first.
     yield from _state_lines(scope, row.session_id)
     kept = read_kept(scope, row, locked=locked)
-    for page in pages(scope, of_session(row.session_id), locked=locked):
-        yield "message", (_message_fields(placed, kept) for placed in page)
+    for page in pages(scope, of_session(row.session_id), locked=locked, load_media=False):
+        for loaded, uploads in load_media(scope, page, locked=locked):
+            yield "message", map(partial(_message_fields, kept), loaded, uploads)
 
 
 def _state_lines(scope: Scope, session_id: int) -> Lines:
@@ -242,9 +247,7 @@ def _state_lines(scope: Scope, session_id: int) -> Lines:
 def _ledger_lines(scope: Scope, session_ids: list[int] | None) -> Lines:
     for which in [[]] if session_ids is None else ([spend.c.session_id == n] for n in session_ids):
         for page in ledger.entry_pages(scope, *which):
-            yield "spend", map(_spend_fields, page)
-    if session_ids is None:
-        yield from (("receipt", [{"digests": page}]) for page in ledger.receipt_pages(scope))
+            yield "spend", map(_spend_fields, ledger.with_receipts(scope, page))
 
 
 def has_state(store: Store) -> bool:
@@ -270,19 +273,22 @@ def _spend_fields(entry: ledger.Entry) -> dict[str, Any]:
     )
 
 
-def _message_fields(placed: Placed, kept: Mapping[Place, int]) -> dict[str, Any]:
+def _message_fields(
+    kept: Mapping[Place, int], placed: Placed, uploads: list[int]
+) -> dict[str, Any]:
     message, tiebreak = placed
     fields = message.model_dump(exclude_defaults=True, exclude={"owner", "session_id"})
     for part, written in zip(message.parts, fields.get("parts", ()), strict=True):
         written["type"] = part.type
     if (place := (message.position, tiebreak)) in kept:
         fields["kept_through"] = kept[place]
-    return fields | ({"tiebreak": tiebreak} if tiebreak else {})
+    return fields | filled(tiebreak=tiebreak, uploads=uploads)
 
 
 class _SavedMessage(Message):
     tiebreak: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
     kept_through: Int64 | None = None
+    uploads: list[Int64] = Field(default_factory=list)
 
 
 class _SavedRun(Value):
@@ -314,7 +320,7 @@ class _SavedSpend(Value):
     spent_at: Annotated[Int64, Field(le=ledger.LAST_MS)] = 0
     model: Owner = ""
     name: Owner = ""
-    calls: _Calls
+    calls: _Calls = 0
     priced: _Calls = 0
     estimated: _Calls = 0
     prompt_tokens: Int64 = 0
@@ -324,10 +330,7 @@ class _SavedSpend(Value):
     reasoning_tokens: Int64 = 0
     cache_write_tokens: Int64 = 0
     cost: Dollars | None = None
-
-
-class _SavedReceipts(Value):
-    digests: list[Int64]
+    receipts: list[Int64] = Field(default_factory=list)
 
 
 class _SavedAside(Value):
@@ -477,38 +480,56 @@ def restore(store: Store, saved: Saved, all_owners: bool) -> list[ImportEntry]:
     if all_owners:
         store = replace(store, owner=session.owner)
     if saved.kind == "ledger":
-        store.write(_restore_ledger, store, saved)
-        return []
+        calls = store.write(_restore_ledger, store, saved)
+        known = f"{calls['known']} of its calls are counted already"
+        return _outcome(session, calls["new"], known if calls["known"] else "")
     if saved.kind == "session":
         added, reason = store.write(_restore, store, saved)
         return [ImportEntry("", session.session_id, session.key, session.title, added, reason)]
     names = store.write(_add_state, store, saved)
     if differing := names["differing"]:
         raise ConflictError(f"{differing} of its values are stored, and differ; those were kept")
-    return [ImportEntry("", title=session.title, reason="" if names["new"] else ALREADY)]
+    kept = f"it lacks {names['further']} of the stored values; those were kept"
+    return _outcome(session, names["new"], kept if names["further"] else "")
 
 
-def _restore_ledger(scope: Scope, store: Store, saved: Saved) -> None:
+def _outcome(head: SavedSession, has_added: int, remark: str) -> list[ImportEntry]:
+    """Of an owner's state or ledger, a part may be imported and another skipped."""
+    reasons = ["", remark] if has_added and remark else [remark if has_added else remark or ALREADY]
+    return [ImportEntry("", title=head.title, reason=reason) for reason in reasons]
+
+
+def _restore_ledger(scope: Scope, store: Store, saved: Saved) -> Counter[str]:
+    calls: Counter[str] = Counter()
     for batch in _spooled(store, saved, "spend", _SavedSpend):
-        derived = ({"day": entry.spent_at // ledger.DAY_MS, "fold": 0} for entry in batch)
-        ledger.restore_entries(scope, [vars(e) | d for e, d in zip(batch, derived, strict=True)])
-    for some in _spooled(store, saved, "receipt", _SavedReceipts) if not scope.owner else ():
-        ledger.add_receipts(scope, [digest for line in some for digest in line.digests])
+        entries = [vars(e) | {"day": e.spent_at // ledger.DAY_MS, "fold": 0} for e in batch]
+        calls += ledger.restore_entries(scope, saved.session.owner, entries)
+    return calls
 
 
-def _restore_runs(scope: Scope, store: Store, saved: Saved, stored: Mapping[int, str]) -> bool:
-    """Whether any was written. One with a `stored` status is replaced only to give it its end."""
-    has_written = False
+def _restore_runs(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> bool:
+    """Whether any was written. No run loses an end that it came to here."""
+    stored = {run["run_id"]: run for run in read_runs(scope, row.session_id, locked=True)}
+    is_later, has_written = row.version < saved.session.version, False
     for batch in _spooled(store, saved, "run", _SavedRun):
         _require(all(run.parent_id < run.run_id for run in batch), "a run is its own ancestor")
-        later = [
-            vars(run)
-            for run in batch
-            if run.run_id not in stored or (run.status in _ENDS and stored[run.run_id] not in _ENDS)
-        ]
-        put_runs(scope, saved.session.session_id, later, overwrite=True)
+        later = []
+        for run in batch:
+            old = stored.get(run.run_id)
+            if old and (old["key"], old["started_at"]) != (run.key, run.started_at):
+                raise _differs(row, "its runs differ")  # Both count from the same id.
+            is_open = old and old["status"] not in _ENDS
+            is_behind = is_later and (is_open or _is_as_restored(row))
+            if not old or is_behind or (is_open and run.status in _ENDS):
+                later.append(vars(run))
+        put_runs(scope, row.session_id, later, overwrite=True)
         has_written |= bool(later)
     return has_written
+
+
+def _is_as_restored(row: SessionRow) -> bool:
+    """Whether nothing but restores has written the state and the runs of a session."""
+    return bool(row.written_at < 0)
 
 
 def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
@@ -535,12 +556,11 @@ def _restore(scope: Scope, store: Store, saved: Saved) -> tuple[int, str]:
 
     for asides in _spooled(store, saved, "aside", _SavedAside):
         put_asides(scope, row.session_id, list(map(vars, asides)))
-    for values in _spooled_state(store, saved):
-        put_state(scope, row.session_id, values)
-    _restore_runs(scope, store, saved, {})
     added = _add_messages(scope, store, saved, row, stored)
+    _replace_state(scope, store, saved, row)
+    _restore_runs(scope, store, saved, row)
     check_size(scope, columns)
-    put_columns(scope, row, columns | {"written_at": now_ms(), "edition": new_id()})
+    put_columns(scope, row, columns | {"written_at": -now_ms(), "edition": new_id()})
     return added, ""
 
 
@@ -564,17 +584,21 @@ def _add_messages(
         kept = {
             (m.position, m.tiebreak): m.kept_through for m in some if m.kept_through is not None
         }
+        uploads = [vars(message).pop("uploads") for message in some]
         batch = [_placed(scope, saved, vars(message)) for message in some]
         known = [old == new for new, old in zip(batch, stored, strict=False)]
         if not all(known):
             raise _differs(row)
         if new := batch[len(known) :]:
-            insert(scope, row, *zip(*new, strict=True))
+            whole, tiebreaks = zip(*new, strict=True)
+            if any(uploads := uploads[len(known) :]):
+                whole = (*store_media(scope, whole, move=False, uploads=uploads),)
+            insert(scope, row, whole, tiebreaks)
         put_kept(scope, row.session_id, kept)
         if saved.version < 3:  # It has no ledger: its messages were what counted.
             paid = (m for m, _ in new if has_usage(vars(m)) and not m.inherited)
             entries = [ledger.entry_for(m) | {"entry_id": m.message_id} for m in paid]
-            ledger.restore_entries(scope, entries)
+            ledger.restore_entries(scope, saved.session.owner, entries)
         added += len(new)
     if next(stored, None):
         raise _differs(row)
@@ -584,26 +608,35 @@ def _add_messages(
 def _restore_unversioned(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> str:
     """State and runs, of a session in the backup's version. Only what was added can be told."""
     names = _add_state(scope, store, saved)
-    has_more = sum(map(len, state_pages(scope, row.session_id))) > names.total()
-    if names["differing"] or (names["new"] and has_more):
+    if names["differing"] or (names["new"] and names["further"]):
         raise _differs(row, "its state differs")
-    statuses = {r["run_id"]: r["status"] for r in read_runs(scope, row.session_id, locked=True)}
-    if _restore_runs(scope, store, saved, statuses) or names["new"]:
-        put_columns(scope, row, {"written_at": now_ms()})
+    if _restore_runs(scope, store, saved, row) or names["new"]:
+        put_columns(scope, row, {"written_at": -now_ms() if _is_as_restored(row) else now_ms()})
         return ""
-    return "all of it is stored, and further state" if has_more else ALREADY
+    return "all of it is stored, and further state" if names["further"] else ALREADY
+
+
+def _replace_state(scope: Scope, store: Store, saved: Saved, row: SessionRow) -> None:
+    """By a later backup's, unless that would lose a value that may have been set here."""
+    if _is_as_restored(row):
+        scope.execute(state.delete().where(in_session(state, row.session_id)))
+    names = _add_state(scope, store, saved)
+    if names["differing"] or names["further"]:
+        raise _differs(row, "its state differs")
 
 
 def _add_state(scope: Scope, store: Store, saved: Saved) -> Counter[str]:
-    """Set the names that are not set, and count those that are "new", "same" and "differing"."""
+    """Set the names that are not set. Count the "new", "same", "differing" and "further" ones."""
     session_id = saved.session.session_id
     names: Counter[str] = Counter()
     for values in _spooled_state(store, saved):
-        stored = read_state(scope, session_id, [*values], always=True)
+        stored = read_state(scope, session_id, [*values], always=True, locked=True)
         names.update("same" if values[name] == stored[name] else "differing" for name in stored)
         new = {name: value for name, value in values.items() if name not in stored}
         put_state(scope, session_id, new, replace=False)
         names["new"] += len(new)
+    every = current_read(scope, select(state.c.name).where(in_session(state, session_id)))
+    names["further"] = len(scope.scalars(every)) - names.total()
     return names
 
 

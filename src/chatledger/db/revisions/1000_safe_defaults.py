@@ -87,7 +87,7 @@ TABLES: dict[str, tuple[str, dict[str, Any]]] = {
         {"session_id entry_id run_id spent_at day fold": NUMBER, **SPENT},
     ),
     "spend_totals": ("span day label", {"span day label": NUMBER, **SPENT}),
-    "spend_receipts": ("receipt", {"receipt": NUMBER}),
+    "spend_receipts": ("receipt", {"receipt holder": NUMBER, "heir": NAME}),
     "segments": (
         "session_id segment",
         {
@@ -108,6 +108,7 @@ INDEXES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "spend_new": ("spend", "fold day owner", where("fold = 0")),
     "spend_run": ("spend", "owner session_id run_id", where("run_id > 0")),
     "spend_totals_day": ("spend_totals", "span day owner", {}),
+    "spend_receipts_holder": ("spend_receipts", "holder owner", {}),
 }
 # The indexes that nothing reads any more.
 DROPPED: dict[str, tuple[str, str, dict[str, Any]]] = {
