@@ -11,35 +11,35 @@ from typing import Annotated, Any
 import typer
 
 from chatledger import ChatLedgerError, ChatLedgerWarning, InvalidInputError
-from chatledger.cli import files, reports, retention, runs, schema, search, sessions
+from chatledger.cli import changing, files, reading, usage
 from chatledger.cli.invocation import CommandError, Invocation
 from chatledger.cli.output import complain
 
 _COMMANDS: dict[str, dict[str, Any]] = {
     "Read": {
-        "list": sessions.list_sessions,
-        "show": sessions.show,
-        "variants": sessions.variants,
-        "runs": runs.list_runs,
-        "search": search.search,
-        "usage": reports.usage,
+        "list": reading.list_sessions,
+        "show": reading.show,
+        "variants": reading.variants,
+        "runs": reading.list_runs,
+        "search": reading.search,
+        "usage": usage.usage,
     },
     "Import and export": {"import": files.import_files, "export": files.export},
     "Change": {
-        "fork": sessions.fork,
-        "delete": sessions.delete,
-        "restore": sessions.restore,
-        "switch": sessions.switch,
-        "move": sessions.move,
+        "fork": changing.fork,
+        "delete": changing.delete,
+        "restore": changing.restore,
+        "switch": changing.switch,
+        "move": changing.move,
     },
-    "Delete for good": {"purge": retention.purge, "erase": retention.erase},
+    "Delete for good": {"purge": changing.purge, "erase": changing.erase},
     "Set up": {
-        "upgrade": schema.upgrade,
-        "index": schema.index,
-        "distribute": schema.distribute,
-        "move-media": retention.move_media,
-        "claim-media": retention.claim_media,
-        "reencrypt": schema.reencrypt,
+        "upgrade": changing.upgrade,
+        "index": changing.index,
+        "distribute": changing.distribute,
+        "move-media": changing.move_media,
+        "claim-media": changing.claim_media,
+        "reencrypt": changing.reencrypt,
     },
 }
 _SHARED_OPTIONS = {"--db": 1, "--schema": 1, "--owner": 1, "--json": 0}  # And how many values.

@@ -17,12 +17,7 @@ from chatledger import (
     Repository,
     StorageError,
 )
-from chatledger.cli.invocation import (
-    AllOwners,
-    Invocation,
-    UsageError,
-    invocation,
-)
+from chatledger.cli.invocation import AllOwners, Invocation, UsageError, invocation
 from chatledger.cli.output import (
     clipped,
     complain,
@@ -228,9 +223,7 @@ def export(
         raise UsageError("give SESSION or --all-owners, not both")
     if not output or (output == "-" and format and (run.json or format == "history")):
         raise UsageError("say where to write with -o")
-    chats = run.reaching(all_owners)
-    if run.owner is None:  # The repository refuses to guess whose sessions are meant.
-        chats = run.database
+    chats = run.unless_told(all_owners)
     is_backup = format == "chatledger"
     ids = [run.session(name, include_deleted=is_backup).session_id for name in sessions or ()]
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from base64 import urlsafe_b64decode
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ import typer
 from sqlalchemy import URL, NullPool, create_engine, inspect, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from chatledger import InvalidInputError, NotFoundError, Repository, Session
+from chatledger import InvalidInputError, NotFoundError, Page, Repository, Session
 from chatledger.cli.output import err, line, note, print_json, say
 
 Limit = Annotated[int, typer.Option("--limit", "-n", metavar="N", help="At most so many.")]
@@ -54,6 +55,7 @@ def json_option(meaning: str) -> Any:
 
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="An id or a key.")]
+VariantId = Annotated[int, typer.Argument(metavar="ID", min=1, help="A message's id.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 AllOwners = Annotated[bool, typer.Option("--all-owners", help="Cover every owner.")]
 IncludeCompacted = Annotated[
@@ -129,6 +131,11 @@ class Invocation:
             raise UsageError(f"give {options[0]} or {options[1]}, not both")
         return self.database if all_owners or owner_prefix is not None else self.chats
 
+    def unless_told(self, all_owners: bool) -> Repository:
+        """Told nothing, this is the whole repository, which refuses if it has other owners."""
+        chats = self.reaching(all_owners)
+        return self.database if self.owner is None else chats
+
     def session(self, name: str, *, include_deleted: bool = False) -> Session:
         """The one session that `name` can mean."""
         found: dict[int, Session] = {}
@@ -152,6 +159,17 @@ class Invocation:
             print_json(value)
         else:
             say(sentence)
+
+    def report_page(self, page: Page[Any], nothing: str, show: Callable[..., None]) -> None:
+        """Print a page for a program, or `show` its items to a person, with the way to more."""
+        if self.json:
+            print_json(page)
+        elif not page.items:
+            note(nothing)
+        else:
+            show(page.items)
+            if page.next_cursor:
+                note(f"There are more: add --cursor {page.next_cursor}")
 
     def close(self) -> None:
         self._opened.close()

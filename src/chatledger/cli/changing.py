@@ -1,4 +1,4 @@
-"""The commands that delete for good, and those that look after media."""
+"""The commands that change sessions, those that delete for good, and those that set up."""
 
 import re
 import time
@@ -9,13 +9,81 @@ from typing import Annotated, Any
 
 import typer
 
-from chatledger import PurgeReport, Repository
-from chatledger.cli.invocation import AllOwners, Invocation, UsageError, Yes, confirm, invocation
+from chatledger import PurgeReport
+from chatledger.cli.invocation import (
+    AllOwners,
+    Invocation,
+    SessionName,
+    UsageError,
+    VariantId,
+    Yes,
+    confirm,
+    invocation,
+)
 from chatledger.cli.output import complain, count, named, named_owner, progress_bar
 
+MessageId = Annotated[int | None, typer.Option(metavar="ID", min=1, help="Only this message.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count, and change nothing.")]
 
 _UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def fork(
+    context: typer.Context,
+    session: SessionName,
+    at: Annotated[int | None, typer.Option(metavar="ID", help="The last message to copy.")] = None,
+    key: Annotated[str | None, typer.Option(help="The copy's key.")] = None,
+    title: Annotated[str | None, typer.Option(help="The copy's title.")] = None,
+) -> None:
+    """Copy a session, whole or up to a message."""
+    run = invocation(context)
+    source = run.session(session)
+    copy = run.chats.fork_session(source.session_id, at=at, key=key, title=title)
+    run.report(copy, f"Forked {named(source)} as {named(copy)}.")
+
+
+def move(
+    context: typer.Context,
+    session: SessionName,
+    to: Annotated[str, typer.Option(metavar="OWNER", help="The new owner.")],
+    key: Annotated[str | None, typer.Option(help="Its key there.")] = None,
+) -> None:
+    """Give a session of --owner to another owner, with the same ids."""
+    run = invocation(context)
+    found = run.session(session, include_deleted=True)
+    moved = run.database.move_session(
+        found.session_id, from_owner=found.owner, to_owner=to, key=key
+    )
+    run.report(moved, f"Moved {named(moved)} to {named_owner(to)}.")
+
+
+def delete(context: typer.Context, session: SessionName, message: MessageId = None) -> None:
+    """Hide a session or a message, until it is restored or purged."""
+    run = invocation(context)
+    found = run.session(session, include_deleted=not message)
+    if message:
+        deleted = run.chats.delete_message(found.session_id, message)
+        run.report(deleted, f"Deleted message {message}.")
+    else:
+        run.report(run.chats.delete_session(found.session_id), f"Deleted {named(found)}.")
+
+
+def restore(context: typer.Context, session: SessionName, message: MessageId = None) -> None:
+    """Bring back a deleted session or message."""
+    run = invocation(context)
+    found = run.session(session, include_deleted=not message)
+    if message:
+        restored = run.chats.restore_message(found.session_id, message)
+        run.report(restored, f"Restored message {message}.")
+    else:
+        run.report(run.chats.restore_session(found.session_id), f"Restored {named(found)}.")
+
+
+def switch(context: typer.Context, session: SessionName, message: VariantId) -> None:
+    """Make a message's line the current one."""
+    run = invocation(context)
+    changed = run.chats.switch_variant(run.session(session).session_id, message)
+    run.report(changed, f"Message {message} is on the current line of {named(changed)}.")
 
 
 def _age(text: str) -> timedelta:
@@ -27,12 +95,6 @@ def _age(text: str) -> timedelta:
 
 def _age_option(meaning: str) -> Any:
     return typer.Option(parser=_age, metavar="AGE", help=f"{meaning} for this long, such as 30d.")
-
-
-def _whose(run: Invocation, all_owners: bool) -> Repository:
-    """Told nothing, this is the whole repository, which refuses if it has other owners."""
-    chats = run.reaching(all_owners)
-    return run.database if run.owner is None else chats
 
 
 def purge(
@@ -50,7 +112,7 @@ def purge(
         raise UsageError("give either SESSION, or an age with --deleted-for or --idle-for")
     if session is not None and all_owners:
         raise UsageError("give SESSION or --all-owners, not both")
-    chats = _whose(run, all_owners)
+    chats = run.unless_told(all_owners)
     started = time.time_ns()
 
     def by_age(*, dry_run: bool) -> PurgeReport:
@@ -142,5 +204,47 @@ def move_media(context: typer.Context, all_owners: AllOwners = False) -> None:
     """Move large media out of the messages, to where CHATLEDGER_MEDIA says."""
     run = invocation(context)
     with progress_bar("Moving media"):
-        moved = _whose(run, all_owners).move_media(all_owners=all_owners)
+        moved = run.unless_told(all_owners).move_media(all_owners=all_owners)
     run.report({"moved": moved}, f"Moved {count(moved, 'item')}.")
+
+
+def upgrade(context: typer.Context) -> None:
+    """Create the tables, or bring them up to date."""
+    run = invocation(context)
+    run.for_all_owners().upgrade()
+    run.report({"up_to_date": True}, "The schema is up to date.")
+
+
+def index(context: typer.Context) -> None:
+    """Switch on the full-text index that makes search quick."""
+    run = invocation(context)
+    with progress_bar("Indexing"):
+        indexed = run.for_all_owners().enable_search_index()
+    run.report({"sessions": indexed}, f"The search index is on; added {count(indexed, 'session')}.")
+
+
+def distribute(
+    context: typer.Context,
+    shard_count: Annotated[
+        int | None, typer.Option(metavar="N", help="By default, Citus's own setting.")
+    ] = None,
+) -> None:
+    """Spread the tables over a Citus cluster, by owner."""
+    run = invocation(context)
+    run.for_all_owners().distribute(shard_count=shard_count)
+    run.report({"distributed": True}, "The tables are distributed by owner.")
+
+
+def reencrypt(context: typer.Context, yes: Yes = False) -> None:
+    """Encrypt everything with the first key in CHATLEDGER_KEYS."""
+    run = invocation(context)
+    database = run.for_all_owners()
+    if not yes:
+        confirm(
+            "This encrypts the data of all owners. Nothing can read it afterwards without the"
+            " first key in CHATLEDGER_KEYS.",
+            "nothing was encrypted",
+        )
+    with progress_bar("Encrypting") as progress:
+        written = database.reencrypt(progress=progress)
+    run.report({"written": written}, f"All is under the first key; wrote {count(written, 'row')}.")

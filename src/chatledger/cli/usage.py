@@ -13,23 +13,8 @@ from rich.table import Column
 from rich.text import Text
 
 from chatledger import UsageTotal
-from chatledger.cli.invocation import (
-    AllOwners,
-    OwnerPrefix,
-    Since,
-    Until,
-    UsageError,
-    invocation,
-)
-from chatledger.cli.output import (
-    dollars,
-    line,
-    note,
-    out,
-    print_json,
-    print_table,
-    say,
-)
+from chatledger.cli.invocation import AllOwners, OwnerPrefix, Since, Until, UsageError, invocation
+from chatledger.cli.output import dollars, line, note, out, print_json, print_table, say
 
 _COUNTS = {
     "Messages": "messages",
