@@ -27,7 +27,7 @@ LIMITS = {
     "media_timeout_seconds": ["db.objects.TIMEOUT_SECONDS"],
     "media_retries": ["db.objects.RETRIES"],
     "request_megabyte": ["formats.shared.codec._MB"],
-    "history_file_bytes": ["transfer.history.MAX_BYTES"],
+    "history_file_bytes": ["transfer.importing.MAX_BYTES"],
     "imported_messages": ["transfer.conversations.MAX_MESSAGES"],
 }
 # Steps that leave no other trace.

@@ -39,7 +39,6 @@ from chatledger.store.uploads import UploadMethods
 from chatledger.store.usage import UsageMethods
 from chatledger.store.variants import VariantMethods
 from chatledger.transfer.exporting import ExportMethods
-from chatledger.transfer.history import HistoryMethods
 from chatledger.transfer.importing import ImportMethods
 
 if TYPE_CHECKING:
@@ -78,7 +77,6 @@ class Methods(
     RetentionMethods,
     EncryptionMethods,
     CitusMethods,
-    HistoryMethods,
     ImportMethods,
     ExportMethods,
 ):

@@ -1,4 +1,4 @@
-"""Exporting many sessions, one at a time: as JSONL, Markdown, History Files or a backup."""
+"""Exporting sessions, one at a time: as JSONL, Markdown, History Files or a backup."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,6 +41,27 @@ _YEAR_10000 = 253_402_300_800_000
 
 
 class ExportMethods(BaseRepository):
+    @operation
+    def export_history(
+        self,
+        session: SessionRef,
+        target: File | None = None,
+        *,
+        plain: bool = False,
+        include_compacted: bool = True,
+    ) -> HistoryFile:
+        """The session's current line as a History File, also written to `target` if given.
+
+        A file at a path gets mode 0600, and replaces the old one atomically.
+
+        `plain` writes every documented field of version 1 and no other, with unique ids and a true
+        `messageCount`. It has the visible text of each prompt and its final answer. A prompt
+        without an answer is left out, since the format documents no turn without a `response`.
+
+        Without `include_compacted`, the messages that a summary stands for are left out.
+        """
+        return _write_history(self._store, session, target, plain, include_compacted)
+
     @operation
     def export_file(
         self,
@@ -231,7 +252,7 @@ def _originals(messages: list[Message]) -> Iterator[Message]:
         follows_archived |= bool(message.compacted_at)
 
 
-def write_history(
+def _write_history(
     store: Store, session: int | str, target: File | None, plain: bool, archived: bool
 ) -> HistoryFile:
     stored = store.read(read_session, session)
@@ -250,7 +271,7 @@ def _write_into(folder: Path, archived: bool, apart: bool, store: Store, session
     if apart:  # Owners may share ids, and their names are no safer in a path than titles.
         folder /= f"owner-{digest(store.owner)[:16]}"
         store.blocking(_make_folder, folder)
-    write_history(store, session_id, folder / f"{session_id}.json", False, archived)
+    _write_history(store, session_id, folder / f"{session_id}.json", False, archived)
     return True
 
 
