@@ -18,7 +18,7 @@ def test_each_note_that_is_decoded_has_its_declared_type(name):
         for message in getattr(formats, name).decode(payload):
             for piece in (message, *message.parts, *message.tool_calls):
                 for key, value in piece.extras.get(name, {}).items():
-                    assert type(value) is NOTES[key].type, key
+                    assert type(value) is NOTES[key], key
 
 
 def test_each_note_that_the_source_writes_is_declared():

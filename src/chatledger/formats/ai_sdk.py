@@ -20,7 +20,7 @@ from chatledger.formats.shared.notes import (
     Piece,
     fold,
     interleave,
-    is_sound,
+    less_unsound,
     note,
     notes,
     remainder,
@@ -175,12 +175,7 @@ def _checked(message: object) -> AnyMessage:
     """The message, or a copy without notes that no decoder wrote."""
     if not isinstance(message, ChatMessage | Message):
         raise InvalidInputError("messages: each should be a ChatMessage or a Message")
-    if all(is_sound(notes(p, NAME)) for p in (message, *message.parts, *message.tool_calls)):
-        return message
-    message = message.model_copy(deep=True)
-    for piece in (message, *message.parts, *message.tool_calls):
-        piece.extras.pop(NAME, None)
-    return message
+    return less_unsound(message, NAME)
 
 
 def _envelope(message: AnyMessage, index: int, describe: Describe | None) -> Json:
@@ -375,7 +370,7 @@ def _write(part: ContentPart, media_url: MediaUrl | None) -> Json:
     match part:
         case TextPart() | ReasoningPart():
             return {"type": part.type, "text": part.text}
-        case OpaquePart() if picture := drawn(part):
+        case OpaquePart() if picture := drawn(part.data):
             for left_out in references(new_message("assistant", parts=[part]))[:1]:
                 picture = ImagePart(mime_type=picture.mime_type, media_id=left_out.media_id)
             return _write_file(picture, media_url)

@@ -38,14 +38,7 @@ from chatledger.formats.shared.media import (
     is_web_image,
     true_type,
 )
-from chatledger.formats.shared.notes import (
-    Piece,
-    note,
-    notes,
-    remainder,
-    restore,
-    text_spans,
-)
+from chatledger.formats.shared.notes import Piece, note, notes, remainder, restore, text_spans
 from chatledger.formats.shared.outcome import concluded
 from chatledger.formats.shared.usage import anthropic_usage
 from chatledger.formats.shared.wire import (
@@ -77,12 +70,7 @@ from chatledger.models import (
 )
 from chatledger.models.encoded import PDF, standard_base64
 from chatledger.models.facts import dig, removes, tells
-from chatledger.models.messages import (
-    INSTRUCTION_ROLES,
-    AnyMessage,
-    arguments_object,
-    passages,
-)
+from chatledger.models.messages import INSTRUCTION_ROLES, AnyMessage, arguments_object, passages
 
 NAME = "anthropic"
 

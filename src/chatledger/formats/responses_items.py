@@ -48,13 +48,12 @@ from chatledger.models import (
     TextPart,
     ToolCall,
 )
-from chatledger.models.encoded import shown_type, to_data_url
+from chatledger.models.encoded import to_data_url
 from chatledger.models.facts import dig, removes, tells
 from chatledger.models.messages import AnyMessage, arguments_object
 
 NAME = "openai_responses"
 
-_PICTURE = "image_generation_call"
 _REASONING_TYPES = {"content": "reasoning_text", "summary": "summary_text"}
 _AUDIO_TYPES = {
     **{f"audio/{kind}": f"audio/{kind}" for kind in ("wav", "mpeg", "mp4", "webm", "ogg")},
@@ -168,16 +167,15 @@ CODEC = Codec(NAME, CallRules(re.compile(r".{1,64}"), async_calls=True), _read, 
 
 def decode_picture(item: Json) -> ImagePart | None:
     """What the model drew, if the item holds that."""
-    if item.get("type") != _PICTURE or not (data := string(item, "result")):
+    if not ((picture := media.drawn(item)) and picture.data):
         return None
-    mime_type = shown_type(data) or f"image/{string(item, 'output_format') or 'png'}"
-    extras = {NAME: {"item": item | {"result": None}}}
-    return ImagePart(data=data, mime_type=mime_type, extras=extras)
+    note(picture, NAME, item=item | {"result": None})
+    return picture
 
 
 def picture_item(piece: Piece) -> Json:
     """The item in which the model drew this part, or nothing."""
-    if not isinstance(piece, ImagePart) or dig(piece.extras, NAME, "item", "type") != _PICTURE:
+    if not isinstance(piece, ImagePart) or dig(piece.extras, NAME, "item", "type") != media.PICTURE:
         return {}
     return deepcopy(child(notes(piece, NAME), "item")) | {"result": piece.data}
 
@@ -191,7 +189,7 @@ def _without_media(part: AnyMessage | ContentPart) -> AnyMessage | ContentPart:
     if not isinstance(part, OpaquePart):
         return part
     kind = part.data.get("type")
-    if kind == _PICTURE and part.data.get("result"):  # As releases up to 0.2.0 stored it.
+    if kind == media.PICTURE and part.data.get("result"):  # As releases up to 0.2.0 stored it.
         return part.model_copy(update={"data": part.data | {"result": None}})
     return TextPart(text="[Audio was left out.]") if kind == "input_audio" else part
 

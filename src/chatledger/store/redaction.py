@@ -9,7 +9,7 @@ from sqlalchemy import and_, select
 from chatledger.db.schema import messages, sessions
 from chatledger.db.scope import Scope, now_ms, owned
 from chatledger.errors import InvalidInputError, NotFoundError
-from chatledger.formats import claude_code, repeats
+from chatledger.formats import claude_code, frameworks
 from chatledger.formats.checkpoints import (
     CHECKPOINTS,
     CHUNKS,
@@ -131,18 +131,20 @@ def _repeats_of(scope: Scope, message: Message) -> list[int]:
     summed_up_at = set(scope.scalars(select(_c.created_at).where(here, _c.holds_summary)))
     others = _c.role == message.role, _c.message_id != message.message_id
     found = _each_message(scope, message.session_id, *others)
-    return [other.message_id for other in found if repeats.is_repeat(other, message, summed_up_at)]
+    return [
+        other.message_id for other in found if frameworks.is_repeat(other, message, summed_up_at)
+    ]
 
 
 def _redact_in_adapters(scope: Scope, row: SessionRow, message: Message, text: str) -> None:
     """From the later events of ADK, and from its state and Pydantic AI's."""
     for other in _each_message(scope, row.session_id, _c.position > message.position):
-        if (extras := repeats.extras_without(other, message, text)) != other.extras:
+        if (extras := frameworks.extras_without(other, message, text)) != other.extras:
             rewrite(scope, row, other, {"extras": extras})
     for holder in (row.session_id, OF_OWNER):
-        for prefix in repeats.STATE_PREFIXES:
+        for prefix in frameworks.STATE_PREFIXES:
             state = read_state(scope, holder, prefix=prefix, always=True, locked=True)
-            put_state(scope, holder, repeats.state_without(state, message, text))
+            put_state(scope, holder, frameworks.state_without(state, message, text))
 
 
 def _empty(scope: Scope, row: SessionRow, message: Message, text: str, **changes: Any) -> None:

@@ -8,7 +8,17 @@ from typing import get_args
 from chatledger.errors import FormatError
 from chatledger.formats.shared.media import ANY_IMAGE
 from chatledger.formats.shared.outcome import finish_reason
-from chatledger.formats.shared.wire import Json, child, count, filled, from_json, string, without
+from chatledger.formats.shared.wire import (
+    Json,
+    as_text,
+    child,
+    count,
+    dicts,
+    filled,
+    from_json,
+    string,
+    without,
+)
 from chatledger.models import (
     ContentPart,
     FilePart,
@@ -25,9 +35,7 @@ from chatledger.transfer.conversations import (
     Conversation,
     Node,
     Unfolding,
-    as_text,
     check_messages,
-    dicts,
     digest,
     message_of,
     milliseconds,

@@ -6,7 +6,17 @@ from typing import Any
 from chatledger.errors import FormatError
 from chatledger.formats.shared.media import ANY_IMAGE
 from chatledger.formats.shared.outcome import finish_reason
-from chatledger.formats.shared.wire import Json, child, count, filled, objects, string, without
+from chatledger.formats.shared.wire import (
+    Json,
+    as_text,
+    child,
+    count,
+    dicts,
+    filled,
+    objects,
+    string,
+    without,
+)
 from chatledger.models import (
     ContentPart,
     FilePart,
@@ -22,9 +32,7 @@ from chatledger.transfer.conversations import (
     Conversation,
     Node,
     Unfolding,
-    as_text,
     check_messages,
-    dicts,
     digest,
     is_blank,
     link_results,

@@ -24,15 +24,8 @@ from chatledger.errors import (
     LimitError,
     StorageError,
 )
-from chatledger.formats.shared.wire import Json, filled, string, to_json, without
-from chatledger.models import (
-    ContentPart,
-    FilePart,
-    Message,
-    ReasoningPart,
-    Session,
-    TextPart,
-)
+from chatledger.formats.shared.wire import Json, as_text, filled, string, without
+from chatledger.models import ContentPart, FilePart, Message, ReasoningPart, Session, TextPart
 from chatledger.models.messages import well_formed
 
 MAX_MESSAGES = 100_000
@@ -185,16 +178,6 @@ def milliseconds(time: object) -> int:
         return 0
     # Some of ChatGPT's times are in milliseconds already.
     return int(time) if time > YEAR_5000 else round(time * 1_000_000) // 1000
-
-
-def as_text(value: object) -> str:
-    """A string as it is, and any other JSON value spelled out."""
-    return value or "" if isinstance(value, str | None) else to_json(value)
-
-
-def dicts(value: object) -> list[dict[str, Any]]:
-    """The objects in an optional list."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def message_of(pieces: Iterable[ContentPart], **fields: Any) -> Message:

@@ -12,7 +12,17 @@ from chatledger.context.pairing import pair_calls
 from chatledger.errors import FormatError
 from chatledger.formats import ai_sdk, anthropic, gemini, openai_chat, openai_responses
 from chatledger.formats.shared.media import guess_type, image_at
-from chatledger.formats.shared.wire import Json, child, filled, from_json, objects, string, without
+from chatledger.formats.shared.wire import (
+    Json,
+    as_text,
+    child,
+    dicts,
+    filled,
+    from_json,
+    objects,
+    string,
+    without,
+)
 from chatledger.models import (
     AudioPart,
     ContentPart,
@@ -27,10 +37,8 @@ from chatledger.transfer import chatgpt
 from chatledger.transfer.conversations import (
     BY_CONTENT,
     Conversation,
-    as_text,
     check_messages,
     check_values,
-    dicts,
     is_blank,
     link_results,
     message_of,

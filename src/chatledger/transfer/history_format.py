@@ -31,7 +31,7 @@ from pydantic import (
 
 from chatledger.context import SubAgent
 from chatledger.errors import FormatError, LimitError
-from chatledger.formats.shared.wire import Json, child
+from chatledger.formats.shared.wire import Json, child, dicts
 from chatledger.models import ChatMessage, Message, Session, ToolCall, Usage
 from chatledger.models.messages import (
     MAX_INT64,
@@ -41,7 +41,7 @@ from chatledger.models.messages import (
     describe,
     without_pending_approvals,
 )
-from chatledger.transfer.conversations import MAX_MESSAGES, YEAR_5000, check_messages, dicts, warn
+from chatledger.transfer.conversations import MAX_MESSAGES, YEAR_5000, check_messages, warn
 from chatledger.transfer.unread import unread_words
 
 VERSION = 1

@@ -8,7 +8,17 @@ from itertools import chain
 from chatledger.errors import FormatError
 from chatledger.formats.shared.media import ANY_IMAGE, image_at, inline
 from chatledger.formats.shared.outcome import stated_cost
-from chatledger.formats.shared.wire import Json, child, count, filled, from_json, string, without
+from chatledger.formats.shared.wire import (
+    Json,
+    as_text,
+    child,
+    count,
+    dicts,
+    filled,
+    from_json,
+    string,
+    without,
+)
 from chatledger.models import ContentPart, Message, ReasoningPart, Source, TextPart, ToolCall
 from chatledger.models.encoded import parse_data_url
 from chatledger.models.facts import tells
@@ -17,10 +27,8 @@ from chatledger.transfer.conversations import (
     Conversation,
     Node,
     Unfolding,
-    as_text,
     check_messages,
     check_values,
-    dicts,
     digest,
     is_blank,
     message_of,

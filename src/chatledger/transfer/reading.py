@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 from pydantic import ValidationError
 
 from chatledger.errors import ChatLedgerError, FormatError, LimitError
-from chatledger.formats.shared.wire import Json, child, string, to_json
+from chatledger.formats.shared.wire import Json, child, dicts, string, to_json
 from chatledger.models import Role
 from chatledger.models.messages import describe, well_formed
 from chatledger.transfer import chatgpt, claude, claude_code, history_format, open_webui
@@ -25,7 +25,6 @@ from chatledger.transfer.conversations import (
     Refused,
     Unfolding,
     check_messages,
-    dicts,
     digest,
 )
 from chatledger.transfer.data_sets import READERS, ROLES, decode_request, decode_sharegpt

@@ -33,7 +33,7 @@ from chatledger.errors import (
     StorageError,
 )
 from chatledger.formats.shared.media import ANY_IMAGE, guess_type, inline, true_type
-from chatledger.formats.shared.wire import child, filled, string
+from chatledger.formats.shared.wire import child, dicts, filled, string
 from chatledger.models import ContentPart, FilePart, ImagePart
 from chatledger.transfer.conversations import (
     MAX_MESSAGES,
@@ -41,7 +41,6 @@ from chatledger.transfer.conversations import (
     ImportLimits,
     Refused,
     check_values,
-    dicts,
     until_fault,
 )
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Container
 
 from chatledger.errors import FormatError
-from chatledger.formats.shared.wire import Json, child, string
+from chatledger.formats.shared.wire import Json, child, dicts, string
 from chatledger.models import Message, OpaquePart
-from chatledger.transfer.conversations import Conversation, dicts, is_blank, warn
+from chatledger.transfer.conversations import Conversation, is_blank, warn
 
 # Keys that may hold the words of a block or a turn, and those that hold words of their own.
 _SAID = "output|result|prompt|question|utterance|response|reply|answer"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from chatledger.errors import FormatError, InvalidInputError
 from chatledger.formats.shared.outcome import error_text
 from chatledger.formats.shared.think_tags import TagReader
-from chatledger.formats.shared.wire import Json, filled, to_json
+from chatledger.formats.shared.wire import Json, dumped, filled, to_json
 from chatledger.models import ChatMessage, ToolCall
 from chatledger.models.messages import json_object, keep_error, well_formed
 
@@ -76,9 +76,7 @@ class Assembler(ABC):
         """Take the next event, an SDK's object or its JSON. An unknown kind adds nothing."""
         if event is None:  # A keep-alive, `data: null`.
             return Added()
-        if hasattr(type(event), "model_dump"):
-            event = event.model_dump(by_alias=True, exclude_unset=True, warnings=False)  # type: ignore[attr-defined]
-        if not isinstance(event, Mapping):
+        if not isinstance(event := dumped(event), Mapping):
             raise FormatError(f"an event is an SDK's object or a dict, not {type(event).__name__}")
         self._added = {"text": "", "reasoning": ""}
         self._take(dict(event))

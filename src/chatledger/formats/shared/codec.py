@@ -26,7 +26,7 @@ from chatledger.formats.shared.notes import (
     fold,
     interleave,
     is_pinned,
-    is_sound,
+    less_unsound,
     note,
     notes,
     remainder,
@@ -247,14 +247,9 @@ class Codec:
         if has_references(message):
             advice = "read it with load_media=True"
             raise FormatError(f"messages[{index}] names media that it does not hold; {advice}")
-        for piece in (message, *message.parts, *message.tool_calls):
-            if piece.extras and not is_sound(notes(piece, self.name)):
-                losses.add(index, "extras of the wrong shape")
-                message = message.model_copy(deep=True)
-                for copied in (message, *message.parts, *message.tool_calls):
-                    if not is_sound(notes(copied, self.name)):
-                        del copied.extras[self.name]
-                break
+        if (sound := less_unsound(message, self.name)) is not message:
+            losses.add(index, "extras of the wrong shape")
+            message = sound
         pinned = is_pinned(message, self.name)
         if message.parts and not pinned:
             message = less("declined", message)

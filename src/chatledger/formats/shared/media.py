@@ -24,6 +24,7 @@ from chatledger.models.encoded import (
 from chatledger.models.facts import dig
 
 ANY_IMAGE = "image/*"  # An upload that is known only to be an image.
+PICTURE = "image_generation_call"  # The item of a Responses reply in which a model drew.
 OPENAI = ("openai", "openai_chat", "openai_responses")  # These share their uploads.
 
 _PUBLIC_URL = re.compile(
@@ -172,12 +173,11 @@ def native_summary(part: OpaquePart) -> tuple[str, Json]:
     return writer, block | filled(id=data.get("id"))
 
 
-def drawn(part: OpaquePart) -> ImagePart | None:
+def drawn(item: Json) -> ImagePart | None:
     """The picture in a call to OpenAI's image tool. Its `data` is empty if it was not loaded."""
-    data = part.data.get("result")
-    if part.data.get("type") != "image_generation_call" or not isinstance(data, str):
+    if item.get("type") != PICTURE or not isinstance(data := item.get("result"), str):
         return None
-    stated = f"image/{string(part.data, 'output_format') or 'png'}"
+    stated = f"image/{string(item, 'output_format') or 'png'}"
     return ImagePart(data=data, mime_type=shown_type(data) or stated)
 
 
@@ -188,7 +188,7 @@ def translated(part: OpaquePart, format_name: str) -> ContentPart | None:
         if writer == format_name:
             return OpaquePart(provider=writer, data=block)
         return TextPart(text=text) if (text := string(part.data, "content")) else None
-    if (picture := drawn(part)) and picture.data:
+    if (picture := drawn(part.data)) and picture.data:
         return picture
     mime_type, data = parse_data_url(string(part.data, "audio_url"))
     return AudioPart(data=data, mime_type=mime_type) if data else None

@@ -19,87 +19,79 @@ from chatledger.models import ContentPart, ToolCall
 from chatledger.models.facts import dig, tells
 from chatledger.models.messages import AnyMessage, passages, visible_text
 
+# A remainder holds the payload's own data: of a provider's object, or of a framework's.
+_OF_WIRE, _OF_OBJECT = dict, list
 
-class Note(NamedTuple):
-    """A note's type. A `remainder` holds the payload's own data."""
-
-    type: type
-    remainder: bool = False
-
-
-_FLAG = Note(bool)
-_OF_WIRE, _OF_OBJECT = Note(dict, remainder=True), Note(list, remainder=True)
-
-NOTES = {
+NOTES: dict[str, type] = {
     # Several formats
     "keys": _OF_WIRE,  # What the encoder would not write.
     "omit": _OF_WIRE,  # What it would write and must not.
     "turn": _OF_WIRE,  # The `keys` and `omit` of the turn that this message opens.
-    "blocks": Note(list),  # The notes of each text that was folded into `content`.
-    "lengths": Note(list),  # The lengths of those texts, but for the last.
-    "after_calls": Note(int),  # How many calls came before this part.
-    "list": _FLAG,  # The content was a list, though a string would do.
-    "json": _FLAG,  # The text spells a JSON value.
-    "key": Note(str),  # The key that held the arguments or the output.
-    "last": _FLAG,  # Reasoning that ended its message.
-    "think": Note(list),  # The tags, with their white space, around reasoning that led a text.
-    "refusal": _FLAG,  # Text that was a refusal, or a user's denial of a call.
-    "joined": _FLAG,  # In one turn with the message before.
-    "no_id": _FLAG,  # It came without an id. Under Gemini, the stored one is made up.
-    "verbatim": _FLAG,  # The pin: a message or part that `encode` would otherwise mend.
-    "opens": _FLAG,  # The model spoke first.
-    "apart": _FLAG,  # Not in one turn with the message before.
+    "blocks": list,  # The notes of each text that was folded into `content`.
+    "lengths": list,  # The lengths of those texts, but for the last.
+    "after_calls": int,  # How many calls came before this part.
+    "list": bool,  # The content was a list, though a string would do.
+    "json": bool,  # The text spells a JSON value.
+    "key": str,  # The key that held the arguments or the output.
+    "last": bool,  # Reasoning that ended its message.
+    "think": list,  # The tags, with their white space, around reasoning that led a text.
+    "refusal": bool,  # Text that was a refusal, or a user's denial of a call.
+    "joined": bool,  # In one turn with the message before.
+    "no_id": bool,  # It came without an id. Under Gemini, the stored one is made up.
+    "verbatim": bool,  # The pin: a message or part that `encode` would otherwise mend.
+    "opens": bool,  # The model spoke first.
+    "apart": bool,  # Not in one turn with the message before.
     # openai_chat
-    "legacy": _FLAG,  # A `function_call`, or its result.
-    "named": _FLAG,  # A result that named its tool.
-    "custom": _FLAG,  # A custom tool's call.
-    "short": _FLAG,  # A URL that stood alone under its type.
-    "video": _FLAG,  # A file that was a `video_url`.
-    "drawn": _FLAG,  # A picture that came in `images`.
-    "detail": Note(str),  # The type of an entry of `reasoning_details`.
-    "reasoning_key": Note(str),  # The key that held the reasoning.
+    "legacy": bool,  # A `function_call`, or its result.
+    "named": bool,  # A result that named its tool.
+    "custom": bool,  # A custom tool's call.
+    "short": bool,  # A URL that stood alone under its type.
+    "video": bool,  # A file that was a `video_url`.
+    "drawn": bool,  # A picture that came in `images`.
+    "detail": str,  # The type of an entry of `reasoning_details`.
+    "reasoning_key": str,  # The key that held the reasoning.
     # openai_responses
-    "type": Note(str),  # The item's or block's type, where it is not the usual one.
-    "id_key": Note(str),  # The key that held the call's id.
+    "type": str,  # The item's or block's type, where it is not the usual one.
+    "id_key": str,  # The key that held the call's id.
     "item": _OF_WIRE,  # The output item that held this block or picture.
-    "block": Note(int),  # Its place there.
-    "is_item": _FLAG,  # An opaque part that was a whole item.
-    "reasoning_id": Note(str),  # The reasoning item that led to this one.
-    "in_content": _FLAG,  # Reasoning that stood in `content`, not `summary`.
-    "unstored": _FLAG,  # Reasoning that neither the server nor its item has kept.
-    "screenshot": _FLAG,  # A computer's result.
-    "instructions": _FLAG,  # The request's `instructions`.
-    "keep_id": _FLAG,  # The pin of a reply or call that other batches of items may refer to.
-    "whole_input": _FLAG,  # `input` was a string.
-    "continues": Note(dict),  # The request's `previous_response_id`.
+    "block": int,  # Its place there.
+    "is_item": bool,  # An opaque part that was a whole item.
+    "reasoning_id": str,  # The reasoning item that led to this one.
+    "in_content": bool,  # Reasoning that stood in `content`, not `summary`.
+    "unstored": bool,  # Reasoning that neither the server nor its item has kept.
+    "screenshot": bool,  # A computer's result.
+    "instructions": bool,  # The request's `instructions`.
+    "keep_id": bool,  # The pin of a reply or call that other batches of items may refer to.
+    "whole_input": bool,  # `input` was a string.
+    "continues": dict,  # The request's `previous_response_id`.
     # anthropic
-    "redacted": _FLAG,  # Redacted thinking.
-    "cited": Note(list),  # The blocks that citations cut this text into: a `length` and notes each.
-    "inline": _FLAG,  # A system turn among the messages.
+    "redacted": bool,  # Redacted thinking.
+    "cited": list,  # The blocks that citations cut this text into: a `length` and notes each.
+    "inline": bool,  # A system turn among the messages.
     # gemini
-    "snake": Note(list),  # The keys that were in snake_case.
-    "snake_key": _FLAG,  # So was `system_instruction`.
-    "string": _FLAG,  # The instruction was a string.
+    "snake": list,  # The keys that were in snake_case.
+    "snake_key": bool,  # So was `system_instruction`.
+    "string": bool,  # The instruction was a string.
     "ran": _OF_WIRE,  # The `calls` that the SDK ran and answered by itself.
-    "nested": _FLAG,  # Media within a result.
-    "url_safe": _FLAG,  # Base64 in the URL-safe alphabet.
-    "unpadded": _FLAG,  # Base64 without padding.
+    "nested": bool,  # Media within a result.
+    "url_safe": bool,  # Base64 in the URL-safe alphabet.
+    "unpadded": bool,  # Base64 without padding.
     # ai_sdk
-    "step": _FLAG,  # A `step-start` part led the message.
+    "step": bool,  # A `step-start` part led the message.
     # langchain and pydantic_ai. A remainder is an object's JSON, followed by its tags.
     "fields": _OF_OBJECT,  # Of a message.
     "part": _OF_OBJECT,  # Of the request part that became this message.
     "shape": _OF_OBJECT,  # Of a block.
     "raw": _OF_OBJECT,  # Of a call as OpenAI sent it.
     "invalid": _OF_OBJECT,  # Of a call that LangChain could not parse.
-    "marks": Note(list),  # The tags of the JSON that a typed field holds.
-    "voiced": _FLAG,  # Only in a context: its text repeats a part that `fields` holds.
-    "file": Note(str),  # The class of a file.
+    "marks": list,  # The tags of the JSON that a typed field holds.
+    "voiced": bool,  # Only in a context: its text repeats a part that `fields` holds.
+    "file": str,  # The class of a file.
     # langgraph
-    "shell": _FLAG,  # The thread's state holds what this row cannot say of its message.
-    "write": Note(str),  # A token of the write that began with this message.
+    "shell": bool,  # The thread's state holds what this row cannot say of its message.
+    "write": str,  # A token of the write that began with this message.
     # adk, which also has `fields`
-    "part_of": Note(str),  # The id of the event that an earlier message began.
+    "part_of": str,  # The id of the event that an earlier message began.
 }
 # Rows of releases up to 0.2.0 name the fault that they keep.
 _FAULTS = "unanswered orphan in_place empty alone keep_form misplaced untrimmed all_marks unsigned"
@@ -111,7 +103,7 @@ def is_sound(noted: Any) -> bool:
     if not isinstance(noted, dict):
         return False
     for name, value in noted.items():
-        kind = NOTES.get(name, _FLAG).type  # For a flag, any value will do.
+        kind = NOTES.get(name, bool)  # For a flag, any value will do.
         if kind is not bool and not isinstance(value, kind):
             return False
         if kind is list and not all(_is_sound_item(name, item) for item in value):
@@ -141,6 +133,18 @@ def note(piece: Piece | AnyMessage, format_name: str, **facts: Any) -> None:
     for key, fact in facts.items():
         if fact:
             piece.extras.setdefault(format_name, {})[key] = fact
+
+
+def less_unsound(message: AnyMessage, format_name: str) -> AnyMessage:
+    """A copy without those of this format's notes that no decoder wrote; itself if it has none."""
+    pieces = message, *message.parts, *message.tool_calls
+    if all(is_sound(notes(piece, format_name)) for piece in pieces if piece.extras):
+        return message
+    message = message.model_copy(deep=True)
+    for piece in (message, *message.parts, *message.tool_calls):
+        if not is_sound(notes(piece, format_name)):
+            del piece.extras[format_name]
+    return message
 
 
 def is_pinned(message: AnyMessage, format_name: str) -> bool:

@@ -37,7 +37,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     if hasattr(type(value), "model_dump"):
-        return plain(_dumped(value), depth + 1)
+        return plain(dumped(value), depth + 1)
     return _plain_scalar(value)
 
 
@@ -65,7 +65,8 @@ def _plain_scalar(value: object) -> object:
     raise FormatError(f"the payload holds a {type(value).__name__}, which JSON cannot")
 
 
-def _dumped(value: Any) -> Any:
+def dumped(value: Any) -> Any:
+    """An SDK's object as the JSON that it came from; any other value as it is."""
     if hasattr(type(value), "model_dump"):
         return value.model_dump(by_alias=True, exclude_unset=True, warnings=False)
     return value
@@ -73,7 +74,7 @@ def _dumped(value: Any) -> Any:
 
 def pick(body: object, *keys: str) -> Json:
     """These keys of a request or response, unless null. The others need not even be JSON."""
-    fields = _dumped(body)
+    fields = dumped(body)
     if not isinstance(fields, Mapping):
         raise FormatError(f"expected an object with {keys[0]!r}, not a {type(body).__name__}")
     return {key: plain(fields[key]) for key in keys if fields.get(key) is not None}
@@ -107,9 +108,14 @@ def listed(wire: Json, key: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def dicts(value: object) -> list[Json]:
+    """The objects in an optional list."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def children(wire: Json, key: str) -> list[Json]:
     """The objects in the list at `key`, if it is one."""
-    return [item for item in listed(wire, key) if isinstance(item, dict)]
+    return dicts(wire.get(key))
 
 
 def count(wire: Json, key: str) -> int:
@@ -135,6 +141,11 @@ def camel(wire: Json) -> Json:
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and any other JSON value spelled out."""
+    return value or "" if isinstance(value, str | None) else to_json(value)
 
 
 def from_json(text: str) -> Any:
