@@ -85,6 +85,21 @@ def test_a_backup_moves_every_owner_to_another_database(cli, db, trip):
         assert cli("--db", "new.db", *show).json == cli(*show).json
 
 
+def test_an_owners_state_is_restored_but_is_no_conversation(cli, db, trip):
+    db.set_state(None, {"plan": "free"})
+    backup = cli("export", "--format", "chatledger").out.encode()
+    *entries, total = cli("--db", "new.db", "import", "-", stdin=backup).out.splitlines()
+    assert total == "Imported 1 conversation (2 messages)."
+    assert any(entry.endswith(" restored") for entry in entries)
+    assert not any("None" in entry for entry in entries)
+
+
+def test_a_session_that_is_not_found_points_to_the_option_for_its_owner(cli, db):
+    db.for_owner("ann").create_session(key="trip")
+    assert cli("show", "trip").error.endswith("of the default owner; name another with --owner")
+    assert cli("show", "trip", "--owner", "bob").error == "error: there is no session 'trip'"
+
+
 def test_export_never_replaces_the_database(cli, trip):
     assert "database itself" in cli("export", "trip", "-o", "./chatledger.db").error
 

@@ -168,12 +168,15 @@ def _place(entry: ImportEntry) -> str:
 def _print_report(run: Invocation, report: ImportReport) -> None:
     if not run.json and len(report.imported) + len(report.skipped) <= _MOST_LISTED:
         for entry in report.imported:
-            say(f"{_place(entry)} → session {entry.session_id}")
+            outcome = f"→ session {entry.session_id}" if entry.session_id else "restored"
+            say(f"{_place(entry)} {outcome}")
         for entry in report.skipped:
             say(f"{_place(entry)} skipped: {entry.reason}")
+    # A backup also has entries for an owner's state and ledger.
+    chats = sum(entry.session_id is not None for entry in report.imported)
     messages = sum(entry.messages for entry in report.imported)
     outcomes = [
-        f"Imported {count(len(report.imported), 'conversation')} ({count(messages, 'message')})",
+        f"Imported {count(chats, 'conversation')} ({count(messages, 'message')})",
         *([f"{len(report.skipped):,} skipped"] if report.skipped else []),
         *([f"{len(report.failed):,} failed"] if report.failed else []),
     ]

@@ -145,7 +145,8 @@ class Invocation:
                 session = chats.get_session(meaning, include_deleted=True)
                 found[session.session_id] = session
         if not found:
-            raise NotFoundError(f"there is no session {name!r}")
+            whose = " of the default owner; name another with --owner" * (self.owner is None)
+            raise NotFoundError(f"there is no session {name!r}{whose}")
         if len(found) > 1:
             raise UsageError(f"{name!r} can mean two sessions; write id:{name} or key:{name}")
         [session] = found.values()
