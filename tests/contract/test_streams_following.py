@@ -1,6 +1,8 @@
 """Following and stopping a reply."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -241,6 +243,40 @@ def test_the_writers_own_repository_hands_over_what_is_not_yet_saved(repo, conne
     assert joined(list(resumed))[0] == joined(list(following))[0] == ", and more"
 
 
+KILLED_WRITER = """
+import os, sys, chatledger
+repo = chatledger.Repository(sys.argv[1]).for_owner(sys.argv[2])
+with repo.stream_message("chat", save_interval=1) as reply:
+    reply.add_text("Saved")
+    while not repo.list_messages("chat")[0].text:
+        pass
+    following = repo.follow_message("chat", reply.message.message_id)
+    next(following)
+    reply.add_text(" and lost")
+    seen = next(following)
+    print(seen.cursor, seen.text, flush=True)
+    os._exit(9)
+"""
+
+
+def test_text_that_a_follower_saw_and_a_kill_lost_is_not_joined_to_other_text(repo, url):
+    chat(repo)
+    command = [sys.executable, "-c", KILLED_WRITER, url, repo.owner]
+    cursor, seen = subprocess.run(command, capture_output=True, text=True).stdout.split(" ", 1)
+    [reply] = repo.list_messages("chat")
+    assert (seen, reply.text) == (" and lost\n", "Saved")
+
+    def resumed():
+        deltas = list(follow(repo, reply, cursor=cursor, abandoned_after=0.001))
+        return joined(deltas)[0], deltas[-1].end, deltas[-1].message.text
+
+    assert resumed() == ("", "abandoned", "Saved")
+    repo.update_message("chat", reply.message_id, content="Saved, and written anew")
+    assert resumed() == ("", "abandoned", "Saved, and written anew")
+    repo.update_message("chat", reply.message_id, content="Saved and lost and found")
+    assert resumed() == (" and found", "abandoned", "Saved and lost and found")
+
+
 def test_the_writers_own_repository_hands_over_the_end_without_waiting_for_a_poll(repo):
     chat(repo)
     with ThreadPoolExecutor() as pool:
@@ -319,3 +355,35 @@ def test_the_followers_of_many_owners_replies_and_runs_share_their_polls(url, ru
     ends, statements = run(scenario())
     assert ends == ["deleted", "complete"] * 12
     assert all(statement[0].count(" OR ") >= 11 for statement in statements)
+
+
+@pytest.mark.parametrize("word", ["word ", ""], ids=["talking", "silent"])
+def test_no_follower_of_a_live_writer_looks_alone(url, run, limit, word):
+    limit(sign_of_life_seconds=0.05)
+
+    async def text_of(deltas):
+        return "".join([delta.text async for delta in deltas])
+
+    def reads(statements):
+        return [sql for sql, _ in statements if sql.startswith("SELECT")]
+
+    async def scenario():
+        async with AsyncRepository(url) as root:
+            repo = root.for_owner(uuid.uuid4().hex)
+            await repo.create_session(key="chat")
+            async with AsyncExitStack() as blocks:
+                streams = [repo.stream_message("chat") for _ in range(3)]
+                replies = [await blocks.enter_async_context(stream) for stream in streams]
+                followers = [repo.follow_message("chat", r.message.message_id) for r in replies]
+                for follower in followers:
+                    await anext(follower)
+                texts = asyncio.gather(*map(text_of, followers))
+                with recorded() as statements:
+                    while len(reads(statements)) < 6:
+                        for reply in replies:
+                            await reply.add_text(word)
+                        await asyncio.sleep(0.002)
+            assert await texts == [reply.message.text for reply in replies]
+            return reads(statements)
+
+    assert all("UNION ALL" in statement for statement in run(scenario()))

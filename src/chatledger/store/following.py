@@ -5,6 +5,7 @@ followers of one repository share that look.
 """
 
 import asyncio
+import math
 import threading
 import time
 import zlib
@@ -16,13 +17,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import (
     CompoundSelect,
     Table,
     and_,
     bindparam,
+    false,
     null,
     or_,
     select,
@@ -129,12 +131,13 @@ def _follow(
     with polling(store):
         end = store.read(follower.look)
     looked_at, reply = time.monotonic(), follower.message
-    writer = WRITERS.get((store.database, store.owner, reply.session_id, reply.message_id))
+    name = store.owner, reply.session_id, reply.message_id
+    writer = WRITERS.get((store.database, *name))
     if not (end or writer or store.joined):
         with suppress(StorageError):  # As on a read-only connection. The writer just saves later.
             named = is_message(reply.session_id, reply.message_id), ~_c.followed
             store.write(lambda scope: set_columns(scope, *named, followed=True))
-    soon = _SHORTEST_PAUSE
+    soon, waiter = _SHORTEST_PAUSE, None
     for poll in count():
         is_heard = writer and writer.heard.is_open and follower.is_growing and not end
         heard = writer.heard if writer and is_heard else None
@@ -146,21 +149,23 @@ def _follow(
             yield delta
         if end:
             return
-        waiter = Waiter[Any, Any]((store.owner, reply.session_id, reply.message_id, follower.last))
+        # While words come from memory it keeps its place in the next poll, or each would ask alone.
+        if not waiter or waiter.served_at < time.monotonic() - interval:
+            waiter = Waiter[Any, Any]((*name, follower.last))
         due = looked_at + interval
         if heard:
             sleep(store, _SHORTEST_PAUSE)
-            heard.listen(waiter.wake, known or 0)
+            heard.listen(waiter.ring, known or 0)
         elif writer and not writer.heard.is_open:  # It falls silent just before it commits its end.
             soon = min(2 * soon, interval)
             due = looked_at + soon
         seen = _REPLIES.wait(store, waiter, due - time.monotonic())
-        if seen is None and heard and heard.is_open and time.monotonic() < due:
+        if heard and heard.is_open and not waiter.news.done():
             continue
         if not (seen and follower.take(seen)):
             with polling(store):
                 end = store.read(follower.look)
-        looked_at = time.monotonic()
+        looked_at, waiter = time.monotonic(), None
 
 
 def _delta(reply: Message, text: str, reasoning: str, marks: Sequence[int], end: Any) -> Delta:
@@ -221,7 +226,7 @@ class _Follower:
         if progress.batches and not progress.usage_stale:
             self._gather(progress.batches)
             return True
-        return progress == self._seen
+        return progress == self._seen or (progress.is_blank and not self.last)
 
     def _gather(self, batches: dict[int, str]) -> None:
         if new := [batch for seq, batch in batches.items() if seq > self.last]:
@@ -262,14 +267,23 @@ def polling(store: Store) -> Turn:
 
 @dataclass(eq=False)
 class Waiter(Generic[K, V]):
-    """A follower that waits for the news of `key`, or to be woken without any."""
+    """A follower that waits for the news of `key`. Its bell also rings for news from elsewhere."""
 
     key: K
     news: Future[V | None] = field(default_factory=Future)
+    bell: Future[None] = field(default_factory=Future)
+    is_listed: bool = False
+    served_at: float = math.inf
 
-    def wake(self, news: V | None = None) -> None:
+    def ring(self) -> None:
+        with suppress(InvalidStateError):
+            self.bell.set_result(None)
+
+    def serve(self, news: V | None) -> None:
         with suppress(InvalidStateError):
             self.news.set_result(news)
+            self.served_at = time.monotonic()
+        self.ring()
 
 
 class SharedPoll(Generic[K, V]):
@@ -277,27 +291,32 @@ class SharedPoll(Generic[K, V]):
 
     def __init__(self, read: Callable[[Scope, list[K]], dict[K, V]]) -> None:
         self._read, self._lock = read, threading.Lock()
-        self._waiting: WeakKeyDictionary[Database, set[Waiter[K, V]]] = WeakKeyDictionary()
+        self._waiting: WeakKeyDictionary[Database, WeakSet[Waiter[K, V]]] = WeakKeyDictionary()
 
     def wait(self, store: Store, waiter: Waiter[K, V], seconds: float) -> V | None:
-        """What the database says within about so many seconds. None if the caller must look."""
+        """What the database says within about so many seconds. None if the caller must look.
+
+        It is also None if the bell rang early. Then the waiter has no news, and may wait again.
+        """
         if store.joined:  # It would hold its connection, and might never see the writer's commits.
             raise InvalidInputError("what is in progress cannot be followed in a transaction")
         with self._lock:
-            self._waiting.setdefault(store.database, set()).add(waiter)
-        try:
-            _wait(store, waiter.news, max(seconds, 0))
-        finally:
-            with self._lock:
-                waiting = self._waiting[store.database]
-                is_untaken = waiter in waiting
-                waiting.discard(waiter)
-        if is_untaken and not waiter.news.done():
-            with self._lock:
-                served, self._waiting[store.database] = self._waiting[store.database], set()
-            self._poll(store, [waiter, *served])
+            waiting = self._waiting.setdefault(store.database, WeakSet())
+            if not waiter.is_listed:
+                waiting.add(waiter)
+                waiter.is_listed = True
+        if not waiter.news.done():
+            _wait(store, waiter.bell, max(seconds, 0))
+            if seconds > 0 and waiter.bell.done() and not waiter.news.done():
+                waiter.bell = Future()
+                return None
+        with self._lock:
+            served = list(waiting) if waiter in waiting else []
+            waiting.difference_update(served)
+        self._poll(store, served)
         _wait(store, waiter.news, _PATIENCE)
-        return waiter.news.result() if waiter.news.done() else None
+        waiter.serve(None)
+        return waiter.news.result()
 
     def _poll(self, store: Store, served: list[Waiter[K, V]]) -> None:
         keys = list({waiter.key for waiter in served})
@@ -309,7 +328,7 @@ class SharedPoll(Generic[K, V]):
                     found |= store.read(self._read, keys[start : start + _IN_ONE_STATEMENT])
         finally:
             for waiter in served:
-                waiter.wake(found.get(waiter.key))
+                waiter.serve(found.get(waiter.key))
 
 
 def _wait(store: Store, future: Future[Any], seconds: float) -> None:
@@ -340,15 +359,21 @@ def numbered(keys: Sequence[tuple[Any, ...]]) -> tuple[int, dict[str, Any]]:
 
 @cache
 def _news_of(count: int) -> CompoundSelect[Any]:
-    """Rows of owner, session, message and number. A batch's number is above 0, and has its body."""
+    """Rows of owner, session, message and number. A batch's number is above 0, and has its body.
+
+    The reply's own row has its `updated_at`, and whether it is blank.
+    """
     reply, none = ("owner", "session_id", "message_id"), ZERO
     is_growing = _c.status == "streaming", ~_c.usage_stale, _c.finish_reason == "", VISIBLE
+    is_blank = and_(_c.content == "", _c.reasoning_content == "", _c.parts.is_(None))
     return union_all(
-        select(*_d[reply], _d.seq, none, _d.body).where(any_of(deltas, count, *reply, more="seq")),
-        select(*_c[reply], none, _c.updated_at, null()).where(
+        select(*_d[reply], _d.seq, none, false(), _d.body).where(
+            any_of(deltas, count, *reply, more="seq")
+        ),
+        select(*_c[reply], none, _c.updated_at, is_blank, null()).where(
             any_of(messages, count, *reply), *is_growing
         ),
-        select(*_s[reply[:2]], none, none, none, null()).where(
+        select(*_s[reply[:2]], none, none, none, false(), null()).where(
             any_of(sessions, count, *reply[:2]), _s.deleted_at + ZERO == ZERO
         ),
     )
@@ -358,16 +383,15 @@ def _read_replies(scope: Scope, keys: list[tuple[Any, ...]]) -> dict[tuple[Any, 
     """The progress of those replies that nobody has ended, edited or deleted."""
     count, parameters = numbered(keys)
     rows: dict[tuple[Any, ...], dict[int, Any]] = defaultdict(dict)
-    for *reply, seq, updated_at, body in scope.execute(_news_of(count), **parameters):
+    for *reply, seq, updated_at, is_blank, body in scope.execute(_news_of(count), **parameters):
         text = body and from_stored_text(replace(scope, owner=reply[0]), body)
-        rows[tuple(reply)][seq] = text if seq else updated_at
-    return {
-        key: Progress(
-            "streaming", False, 0, own[0], {n: own[n] for n in sorted(own) if n >= max(key[3], 1)}
-        )
-        for key in keys
-        if 0 in (own := rows[key[:3]]) and rows[*key[:2], 0]
-    }
+        rows[tuple(reply)][seq] = text if seq else (updated_at, bool(is_blank))
+    found = {}
+    for key in keys:
+        if 0 in (own := rows[key[:3]]) and rows[*key[:2], 0]:
+            batches = {seq: own[seq] for seq in sorted(own) if seq >= max(key[3], 1)}
+            found[key] = Progress("streaming", False, 0, own[0][0], batches, own[0][1])
+    return found
 
 
 _REPLIES = SharedPoll(_read_replies)

@@ -765,6 +765,7 @@ class Progress(NamedTuple):
     deleted_at: int
     updated_at: int
     batches: dict[int, str]
+    is_blank: bool = False  # The row is known to hold no words.
 
 
 def read_progress(scope: Scope, message: Message, first: int) -> Progress | None:
@@ -773,7 +774,7 @@ def read_progress(scope: Scope, message: Message, first: int) -> Progress | None
     if not (rows := scope.execute(_NEWS, first=first, **named).all()):
         return None
     batches = sorted((seq, from_stored_text(scope, body)) for *_, seq, body in rows if seq)
-    return Progress._make((*rows[0][:4], dict(batches)))
+    return Progress._make((*rows[0][:4], dict(batches), False))
 
 
 def add_batches(
