@@ -46,6 +46,8 @@ def load(release, backend, empty_url):
             cursor = connection.connection.cursor()
             if backend == "mysql":
                 cursor.execute("SET foreign_key_checks = 0")
+                # MariaDB wrote the dump. MySQL takes a text's default only as an expression.
+                script = script.replace("text NOT NULL DEFAULT ''", "text NOT NULL DEFAULT ('')")
             for statement in filter(None, script.split(";\n")):
                 cursor.execute(statement)
 

@@ -302,7 +302,8 @@ def may_have(dialect: Dialect, trash: Condition) -> Condition:
         return session_has(trash)
     # In a correlated subquery it seeks no range, but it does start from an index's end.
     latest = select(_c.deleted_at).where(of_session(sessions.c.session_id))
-    latest = forcing_index(latest.order_by(_c.deleted_at.desc()), messages, "messages_state")
+    latest = latest.order_by(_c.session_id.desc(), _c.deleted_at.desc())  # Or MySQL would sort.
+    latest = forcing_index(latest, messages, "messages_state")
     return latest.limit(1).scalar_subquery() > 0
 
 
@@ -342,6 +343,9 @@ def _doomed(scope: Scope, row: SessionRow, size: int | None, *trash: Condition) 
 def _delete(scope: Scope, table: Table, session_id: int, ids: list[int]) -> None:
     statement = table.delete().where(in_session(table, session_id))
     if not isinstance(scope.dialect, Postgres):
+        # Where the list is a good part of the session, MySQL would read all of that, or the table.
+        index = f"{PREFIX}messages_id" if table is messages else "`PRIMARY`"
+        statement = statement.prefix_with(f"/*+ INDEX({table.name} {index}) */", dialect="mysql")
         scope.execute(statement.where(table.c.message_id.in_(ids)))
         return
     # Taking the session for short, its planner would read all of it rather than look up a list.
