@@ -11,6 +11,8 @@ from chatledger import Message, Repository, metadata
 from chatledger.store import words
 from tests.contract.helpers import assistant, chat, system, user
 from tests.databases import BACKENDS, execute, new_database, plain_engine
+from tests.media.samples import photo
+from tests.sealed import only_plain
 from tests.storage.reads import rows_read
 from tests.storage.statements import recorded
 
@@ -201,18 +203,68 @@ def test_finds_within_words_are_not_each_checked_in_python(query, filler, watch)
     assert len(checked) < 300
 
 
-def test_a_branch_behind_ten_times_the_compactions_does_ten_times_the_work():
-    def steps(compactions):
+def behind_compactions(repo, count):
+    [first] = chat(repo, "first")
+    for _ in range(count):
+        *_, kept = repo.append("chat", *[user("q")] * 50)
+        repo.compact_messages("chat", "S", before=kept.message_id)
+    return lambda: repo.branch("chat", first.message_id), kept
+
+
+def branch_behind_compactions(repo, count):
+    return behind_compactions(repo, count)[0]
+
+
+def switch_back_through_compactions(repo, count):
+    branch, last = behind_compactions(repo, count)
+    branch()
+    return lambda: repo.switch_variant("chat", last.message_id)
+
+
+def switch_through_edits(repo, count):
+    stored = chat(repo, *["q"] * 4 * count)
+    for message in stored[::-2]:
+        repo.branch("chat", message.message_id)
+        repo.append("chat", user("edited"))
+    return lambda: repo.switch_variant("chat", stored[-1].message_id)
+
+
+@pytest.mark.parametrize(
+    "prepare", [branch_behind_compactions, switch_back_through_compactions, switch_through_edits]
+)
+def test_a_change_of_line_ten_times_as_deep_does_ten_times_the_work(prepare):
+    def steps(count):
         engine, counted = create_engine("sqlite://", poolclass=StaticPool), []
         with Repository(engine) as repo:
             repo.upgrade()
-            [first] = chat(repo, "first")
-            for _ in range(compactions):
-                *_, kept = repo.append("chat", *[user("q")] * 50)
-                repo.compact_messages("chat", "S", before=kept.message_id)
+            call = prepare(repo, count)
             with engine.connect() as connection:
                 connection.connection.set_progress_handler(lambda: counted.append(1), 100)
-            repo.branch("chat", first.message_id)
+            call()
         return len(counted)
 
-    assert steps(50) < 13 * steps(5)
+    assert steps(50) < 12 * steps(5)
+
+
+@only_plain
+def test_reencrypting_ten_times_the_inline_photos_reads_ten_times_the_bytes(limit):
+    limit(batch_bytes=20_000)
+
+    def bytes_sized(count):
+        engine, sizes = create_engine("sqlite://", poolclass=StaticPool), []
+
+        def length(value):
+            sizes.append(len(value or ""))
+            return sizes[-1]
+
+        with Repository(engine, media=None) as repo:
+            repo.upgrade()
+            chat(repo, *(photo(number, 3000) for number in range(count)))
+        with engine.connect() as connection:  # A row's size is known only by reading all of it.
+            for name in "length", "octet_length":
+                connection.connection.create_function(name, 1, length)
+        with Repository(engine, media=None, keys=[bytes(32)]) as repo:
+            assert repo.reencrypt() == count
+        return sum(sizes)
+
+    assert bytes_sized(300) < 11 * bytes_sized(30)

@@ -110,10 +110,10 @@ def _reseal_owner(store: Store, keyring: Keyring, count_session: Callable[[], No
     while rows := store.write(_reseal_state, keyring, OF_OWNER):
         written += rows
     for session_id in session_ids(store, true()):
-        start = 0
+        done: list[int] = []
         try:
-            while step := store.write(_step, keyring, session_id, start):
-                written, start = written + step[0], step[1]
+            while step := store.write(_step, keyring, session_id, done):
+                written, done = written + step[0], step[1] or done
         except NotFoundError:
             pass  # Its purge has begun.
         except (EncryptionError, LimitError) as error:  # Encrypted, a row is a third larger.
@@ -124,16 +124,18 @@ def _reseal_owner(store: Store, keyring: Keyring, count_session: Callable[[], No
     return written + reseal_uploads(store, keyring.ids[0])
 
 
-def _step(scope: Scope, keyring: Keyring, session_id: int, start: int) -> tuple[int, int] | None:
-    """How many rows were written, and from which position to go on. None if there were none."""
+def _step(
+    scope: Scope, keyring: Keyring, session_id: int, done: list[int]
+) -> tuple[int, list[int]] | None:
+    """How many rows were written, and the positions of the messages. None if there were none."""
     row = lock_session(scope, session_id, include_deleted=True)
-    positions = _reseal_messages(scope, keyring, row, start)
+    positions = _reseal_messages(scope, keyring, row, done)
     rows = len(positions) + _reseal_session(scope, keyring, row)
     rows += _reseal_segments(scope, keyring, session_id)
     rows += _reseal_deltas(scope, keyring, session_id)
     rows += _reseal_state(scope, keyring, session_id)
     rows += _reseal_runs(scope, keyring, session_id)
-    return (rows, max(positions, default=start)) if rows else None
+    return (rows, positions) if rows else None
 
 
 def _lacks_header(column: Any, skipped: int, keyring: Keyring) -> Condition:
@@ -170,14 +172,18 @@ def _has_old_media(scope: Scope, keyring: Keyring) -> bool:
     return bool(scope.scalars(query.limit(1)))
 
 
-def _reseal_messages(scope: Scope, keyring: Keyring, row: SessionRow, start: int) -> list[int]:
-    """A page of a locked session's messages, from `start` on. Returns their positions."""
+def _reseal_messages(scope: Scope, keyring: Keyring, row: SessionRow, done: list[int]) -> list[int]:
+    """The page of a locked session's messages after the positions `done`. Returns its own."""
     is_stale, entry = _is_stale(keyring), search_terms.c
     if row.indexed:
         its_entry = in_session(search_terms, row.session_id), entry.message_id == _c.message_id
         other = entry.owner == _c.owner, is_hashed_otherwise(scope, keyring.ids[0])
         is_stale |= exists().where(*its_entry, *other)
-    which = of_session(row.session_id), _c.position >= start, is_stale
+    which = [of_session(row.session_id), _c.position >= max(done, default=0), is_stale]
+    # Testing and sizing a row reads all of it, so look only a little further than a page reaches.
+    ahead = select(_c.position).where(*which).order_by(_c.position)
+    ahead = ahead.offset(2 * len(done) or _BATCH_SIZE).limit(1)
+    which += [_c.position <= end for end in scope.scalars(current_read(scope, ahead))]
     stale = [message for message, _ in next(pages(scope, *which, locked=True), [])]
     for message in stale:
         in_batches = message.status == "streaming" and read_batches(scope, message, locked=True)

@@ -237,13 +237,15 @@ def entries(scope: Scope, session_id: int, *which: Condition, locked: bool = Tru
 
 def parting(within: Any, since: Any = ZERO) -> Condition:
     """The variants that part from a line at or behind a position."""
-    return and_(_a.within == within, _a.follows >= ZERO, _a.follows >= since)
+    # SQLite seeks by the first bound. The second lets PostgreSQL use its partial index.
+    return and_(_a.within == within, _a.follows >= since, _a.follows >= ZERO)
 
 
-def rows_of(entry: Any) -> Condition:
-    """Of an entry or, given `asides.c`, of each entry in turn."""
-    reach = _c.position >= entry.follows, _c.position <= entry.last
-    return and_(of_session(entry.session_id), *reach, _c.line == entry.line)
+def rows_of(entry: Any, positions: list[int] | None = None) -> Condition:
+    """Of an entry or, given `asides.c`, of each entry in turn. Known `positions` spare a search."""
+    reach = and_(_c.position >= entry.follows, _c.position <= entry.last)
+    at = _c.position.in_(positions) if positions else reach
+    return and_(of_session(entry.session_id), at, _c.line == entry.line)
 
 
 def _branch_at(scope: Scope, row: SessionRow, first: Any) -> bool:
@@ -269,18 +271,35 @@ def _switch_to(scope: Scope, row: SessionRow, line: int) -> bool:
     redone = _compactions(scope, row.session_id, path[-1])
     summary_id = left_with.message_id if left_with else 0
     has_summaries = False  # Among the variants' own rows are those that were deleted when it left.
-    for variant in path:
-        _set_aside(scope, row, variant.follows, summary_id)
+    places = _places(scope, row.session_id, path)
+    for outer, variant in zip([None, *path], path, strict=False):
+        # Behind the place where the outer variant began, the line has only that variant's rows.
+        among = places.get(outer.line) if outer and variant.follows >= outer.follows else None
+        _set_aside(scope, row, variant.follows, summary_id, among)
+        own = rows_of(variant, places.get(variant.line))
         if row.compacted_at:
-            has_summaries |= bool(outlines(scope, rows_of(variant), VISIBLE, _c.is_summary, last=1))
-        _bring(scope, row, variant)
+            has_summaries |= bool(outlines(scope, own, VISIBLE, _c.is_summary, last=1))
+        _bring(scope, row, variant, own)
         summary_id = variant.summary_id
     for compaction in redone:
-        _bring(scope, row, compaction)
+        its_summary = is_message(row.session_id, compaction.line) & (_c.line == compaction.line)
+        _bring(scope, row, compaction, its_summary)
         for found in outline_if_any(scope, row.session_id, compaction.line):
             archive(scope, row, ahead_of(place_of(found)), compaction.follows, compaction.stamp)
             active_summary(scope, row)  # Now it can be told what this one keeps.
     return bool(redone or has_summaries or summary != left_with)
+
+
+def _places(scope: Scope, session_id: int, path: Sequence[Any]) -> dict[int, list[int]]:
+    """The positions of each short variant's rows, so that one pass serves a path of any depth."""
+    if len(path) == 1:
+        return {}
+    reach = _c.position.between(min(v.follows for v in path), max(v.last for v in path))
+    query = select(_c.line, _c.position).where(of_session(session_id), reach, ~ON_LINE)
+    found = defaultdict(list)
+    for line, position in scope.execute(current_read(scope, query)):
+        found[line].append(position)
+    return {line: positions for line, positions in found.items() if len(positions) <= _AT_ONCE}
 
 
 def _children(row: SessionRow) -> Select[Any]:
@@ -336,8 +355,11 @@ def _chain(
     return list(chain.values())[::-1]
 
 
-def _set_aside(scope: Scope, row: SessionRow, follows: int, summary_id: int) -> None:
-    rest = of_session(row.session_id), ON_LINE, _c.position > follows
+def _set_aside(
+    scope: Scope, row: SessionRow, follows: int, summary_id: int, among: list[int] | None = None
+) -> None:
+    behind = _c.position.in_([p for p in among if p > follows]) if among else _c.position > follows
+    rest = of_session(row.session_id), ON_LINE, behind
     query = select(_c.message_id, _c.position).where(*rest).order_by(*ORDER).limit(1)
     line, start = scope.execute(current_read(scope, query)).first() or (0, MAX_INT64)
     # These followed a message that has been purged, and must not follow what comes in its place.
@@ -352,10 +374,10 @@ def _set_aside(scope: Scope, row: SessionRow, follows: int, summary_id: int) -> 
     _add_entry(scope, row, line, CURRENT, follows, last.position, summary_id)
 
 
-def _bring(scope: Scope, row: SessionRow, entry: Any) -> None:
+def _bring(scope: Scope, row: SessionRow, entry: Any, own: Condition) -> None:
     # A message that was deleted when its compaction was undone may still have that stamp.
     stamp = case((_c.is_summary, _FLIPPED), else_=0)
-    set_columns(scope, rows_of(entry), line=CURRENT, compacted_at=stamp)
+    set_columns(scope, own, line=CURRENT, compacted_at=stamp)
     _change(scope, row, parting(entry.line), within=CURRENT)
     scope.execute(asides.delete().where(in_session(asides, row.session_id), _a.line == entry.line))
 
