@@ -13,6 +13,7 @@ from time import perf_counter
 from benchmarks import (
     chart,
     encryption,
+    following,
     growth,
     history,
     langgraph,
@@ -36,6 +37,7 @@ SECTIONS = {
     "growth": growth,
     "turns": turns,
     "loop": loop,
+    "following": following,
     "size": size,
     "langgraph": langgraph,
     "history": history,
