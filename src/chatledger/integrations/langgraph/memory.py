@@ -13,6 +13,7 @@ import json
 import math
 import operator
 import time
+import warnings
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -37,7 +38,7 @@ from langgraph.store.base import (
     get_text_at_path,
 )
 
-from chatledger import AsyncRepository, InvalidInputError, Repository
+from chatledger import AsyncRepository, ChatLedgerWarning, InvalidInputError, Repository
 from chatledger.integrations.kit import Json, awaited, check_repository, embed, embedder_of
 
 _ITEMS, _VECTORS, _LOCK = (
@@ -55,7 +56,8 @@ class ChatLedgerMemoryStore(BaseStore):
     """Keeps a graph's long-term memory with the repository's owner.
 
     `index` and `ttl` are as in LangGraph's own stores. Without `index`, the repository's `embedder`
-    serves a search by meaning.
+    serves a search by meaning. If the model fails, `put` warns and keeps the item, which the next
+    such search embeds.
     """
 
     supports_ttl = True
@@ -104,7 +106,8 @@ class ChatLedgerMemoryStore(BaseStore):
             for query in job.new_queries():
                 job.queries[query] = _unit(self._embeddings.embed_query(query))
             for texts in job.new_texts():
-                job.learn(texts, self._embeddings.embed_documents(texts))
+                with job.sparing(texts):
+                    job.learn(texts, self._embeddings.embed_documents(texts))
         return results
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
@@ -115,7 +118,8 @@ class ChatLedgerMemoryStore(BaseStore):
             for query in job.new_queries():
                 job.queries[query] = _unit(await self._embeddings.aembed_query(query))
             for texts in job.new_texts():
-                job.learn(texts, await self._embeddings.aembed_documents(texts))
+                with job.sparing(texts):
+                    job.learn(texts, await self._embeddings.aembed_documents(texts))
         return results
 
     @property
@@ -151,6 +155,7 @@ class _Batch:
         self.queries: dict[str, array[float]] = {}
         self._puts = {_name(op.namespace, op.key): op for op in ops if isinstance(op, PutOp)}
         self._vectors: dict[str, str] = {}
+        self._failed: set[str] = set()
         self._wanted = {t for op in self._puts.values() for t in self._texts(op.value, op.index)}
 
     def new_queries(self) -> set[str]:
@@ -158,12 +163,23 @@ class _Batch:
         return {query for query in asked if query and query not in self.queries}
 
     def new_texts(self) -> list[list[str]]:
-        new = sorted(self._wanted - self._vectors.keys())
+        new = sorted(self._wanted - self._vectors.keys() - self._failed)
         return [new[start : start + _TEXTS_AT_ONCE] for start in range(0, len(new), _TEXTS_AT_ONCE)]
 
     def learn(self, texts: list[str], vectors: Iterable[Sequence[float]]) -> None:
         for text, vector in zip(texts, vectors, strict=True):
             self._vectors[text] = base64.b64encode(_unit(vector)).decode()
+
+    @contextmanager
+    def sparing(self, texts: list[str]) -> Iterator[None]:
+        """A model that fails costs no item: it is kept without vectors, and catches up later."""
+        try:
+            yield
+        except Exception as error:
+            self._failed.update(texts)
+            reason = error if isinstance(error, InvalidInputError) else type(error).__name__
+            problem = f"embedding failed ({reason}); items without vectors are ranked last"
+            warnings.warn(problem, ChatLedgerWarning, stacklevel=1)
 
     def attempt(self, repository: Repository) -> list[Result] | None:
         """None, with nothing written, if texts must first be embedded. No lock waits for that."""
