@@ -17,7 +17,7 @@ from google.genai.types import Content, Part
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 
-from chatledger import AsyncRepository, Embedder, InvalidInputError, Repository
+from chatledger import AsyncRepository, ChatLedgerWarning, Embedder, InvalidInputError, Repository
 from chatledger.integrations.adk import (
     ChatLedgerArtifactService,
     ChatLedgerMemoryService,
@@ -123,6 +123,34 @@ def test_the_repositorys_embedder_catches_up_once_with_items_from_before_it(url,
     assert asked == ["tea"] * 3
 
 
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_an_item_outlasts_a_model_that_fails_and_catches_up(chats, run, is_awaited):
+    refused = {"tea", "poison"}
+
+    def flaky(texts):
+        if refused.intersection(texts):
+            raise ConnectionError(texts)
+        return embed(texts)
+
+    store = ChatLedgerMemoryStore(chats, index={"embed": flaky, "dims": 6, "fields": ["text"]})
+
+    def call(name, *args, **options):
+        result = getattr(store, "a" * is_awaited + name)(("n",), *args, **options)
+        return run(result) if is_awaited else result
+
+    call("put", "drink", {"text": "milk"})
+    with pytest.warns(ChatLedgerWarning, match=r"embedding failed \(ConnectionError\)"):
+        call("put", "drink", {"text": "tea"})
+    assert call("get", "drink").value == {"text": "tea"}
+    refused.remove("tea")
+    assert call("search", query="tea")[0].score == pytest.approx(1)
+    with pytest.warns(ChatLedgerWarning):
+        call("put", "bad", {"text": "poison"})
+    with pytest.warns(ChatLedgerWarning):
+        found = [(item.key, item.score) for item in call("search", query="tea")]
+    assert found == [("drink", pytest.approx(1)), ("bad", None)]
+
+
 def test_an_async_embedder_serves_the_store_on_either_repository(url, chats, run):
     async def answer(texts):
         return embed(texts)
@@ -215,6 +243,18 @@ def test_a_stored_chat_is_remembered_in_place(chats, run):
     chats.redact_message("chat", chats.list_messages("chat")[0].message_id)
     run(memory.add_session_to_memory(session))
     assert remembered(run, memory, "Porto") == []
+
+
+def test_a_copied_memory_is_no_second_hit_among_the_chats(chats, run):
+    sessions, memory = ChatLedgerSessionService(chats), ChatLedgerMemoryService(chats)
+    session = run(sessions.create_session(**ANN, session_id="chat"))
+    said = run(sessions.append_event(session, event("My invoices go to Porto.")))
+    run(memory.add_events_to_memory(**ANN, events=[said]))
+    assert [hit.session.key for hit in chats.search("Porto").items] == ["chat"]
+    assert [hit.session.key for hit in chats.recall("Porto")] == ["chat"]
+    assert remembered(run, memory, "Porto") == ["My invoices go to Porto."]
+    [copy] = chats.search("Porto", metadata={"chatledger_storage": True}).items
+    assert chats.search("Porto", session=copy.session.session_id).items == [copy]
 
 
 def test_a_memory_that_is_added_comes_back_with_its_details(chats, run):

@@ -28,6 +28,7 @@ from chatledger.store.rows import SELECT_MESSAGES, fetch
 from chatledger.store.search import Filters, Query, Roles, read_candidates
 from chatledger.store.segments import ROLES, SPAN, TALK, Place, from_stored, pack_words
 from chatledger.store.sidebar import sessions_with
+from chatledger.store.storage import IS_CHAT
 
 _AT_ONCE = 200
 _APART = 2**58  # From this number on, a session's segments hold what is not talk.
@@ -74,6 +75,7 @@ class RecallMethods(BaseRepository):
             check_language(language)
         store, filters = self._store, Filters.of(roles, since, until, metadata)
         which = _without([exclude] if isinstance(exclude, int | str) else exclude or ())
+        which += [] if metadata else [IS_CHAT]
         question = None
         if store.database.settings.embedder and query.strip():
             question = _embedded(store, query, which)

@@ -35,6 +35,7 @@ from chatledger.store.rows import INLINE_BYTES, SELECT_MESSAGES, SELECT_TEXT, fe
 from chatledger.store.runs import find_run, to_run
 from chatledger.store.sessions import ZERO, SessionRow, find_session, opened, to_session
 from chatledger.store.sidebar import owners_with, sessions_with
+from chatledger.store.storage import is_chat
 
 Query = Annotated[Text, Field(max_length=1000)]
 Roles = Annotated[Sequence[Role], Field(min_length=1)]
@@ -278,6 +279,8 @@ class _Search(NamedTuple):
         """The candidates that really match: the index knows only hashes of words."""
         names = [(session_id, message_id) for _, session_id, message_id in ranks]
         for session, m in read_candidates(self.scope, names, self.filters):
+            if not (is_chat(session.metadata) or self.within or self.filters.metadata):
+                continue
             if words.matches(text := words.searched_text(m, self.in_calls), self.phrases):
                 line = words.snippet(text, self.phrases[0])
                 hit = SearchHit(session=session, message=m, snippet=line, aside=m.aside)
