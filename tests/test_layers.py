@@ -166,7 +166,7 @@ def names_used_by(module):
 
 
 def test_adapters_and_the_command_line_use_only_public_names():
-    outer = [m for m in SOURCES if within(m, "integrations", "cli") and m != "integrations.kit"]
+    outer = [m for m in SOURCES if within(m, "integrations", "cli") and unit(m) != "kit"]
     taken = [
         (module, name)
         for module in outer
@@ -178,6 +178,7 @@ def test_adapters_and_the_command_line_use_only_public_names():
 
 
 def test_the_kit_runs_no_sql_and_explains_each_of_its_names():
-    assert [used for used in USES["integrations.kit"] if within(used, "db", "store")] == []
+    taken = {used for module in SOURCES if unit(module) == "kit" for used in USES[module]}
+    assert [used for used in taken if within(used, "db", "store")] == []
     offered = [getattr(kit, name) for name in kit.__all__]
     assert [each for each in offered if hasattr(each, "__code__") and not each.__doc__] == []

@@ -1,15 +1,21 @@
 """A long history is read in part, and always gives what a fresh reader would get."""
 
+import io
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from pydantic_ai import messages as ai
 from pydantic_ai.conversation import Conversation
 
-from chatledger import ChatMessage, Message, Repository, ToolCall
+from chatledger import AsyncRepository, ChatMessage, ToolCall
 from chatledger.integrations import kit
+from chatledger.integrations.langgraph import ChatLedgerSaver
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from chatledger.integrations.pydantic_ai import ChatLedgerStore
+from tests.databases import plain_engine
 
 REPLY = {"role": "assistant", "content": "Hm."}
 
@@ -43,39 +49,70 @@ def pydantic(repository):
     return SimpleNamespace(turn=turn, read=read)
 
 
-@pytest.fixture(params=[sdk, pydantic])
-def adapter(request, async_chats, run):
+def graph(repository):
+    built = StateGraph(MessagesState).add_node("rest", lambda state: {}).add_edge(START, "rest")
+    app = built.compile(checkpointer=ChatLedgerSaver(repository))
+    config = {"configurable": {"thread_id": "s"}}
+
+    async def turn(*texts):
+        said = [m for text in texts for m in (HumanMessage(text), AIMessage("Hm."))]
+        await app.aupdate_state(config, {"messages": said}, as_node="rest")
+
+    async def read():
+        return (await app.aget_state(config)).values.get("messages", [])
+
+    return SimpleNamespace(turn=turn, read=read)
+
+
+# The saver gives only the messages that its checkpoints hold.
+any_writers = pytest.mark.parametrize("adapter", [sdk, pydantic], indirect=True)
+
+
+@pytest.fixture(params=[sdk, pydantic, graph])
+def adapter(request, url, async_chats, run):
+    """A session of 66 messages that is cached. `other` is the adapter in another process."""
     adapter = request.param(async_chats)
     run(adapter.turn(*(f"secret {n}" for n in range(30))))
-    for text in "abc":
-        run(adapter.turn(text))
+    for said in "abc":
+        run(adapter.turn(said))
+    run(adapter.read())
 
     async def fresh():
-        async with async_chats.transaction() as uncached:
-            return await request.param(uncached).read()
+        async with AsyncRepository(url) as uncached:
+            return await request.param(uncached.for_owner(async_chats.owner)).read()
 
-    adapter.fresh = fresh
-    return adapter
-
-
-@pytest.fixture
-def rows_read(monkeypatch):
-    counts, original = [], Repository.list_messages
-
-    def counted(*args, **options):
-        rows = original(*args, **options)
-        counts.append(len(rows))
-        return rows
-
-    monkeypatch.setattr(Repository, "list_messages", counted)
-    return counts
+    other = AsyncRepository(url)
+    adapter.fresh, adapter.other = fresh, request.param(other.for_owner(async_chats.owner))
+    adapter.on = request.param
+    yield adapter
+    run(other.close())
 
 
-def test_a_turn_reads_only_the_last_turns_and_shares_nothing(adapter, run, rows_read):
+def behind_its_back(url, chats, statement):
+    with plain_engine(url).begin() as connection:
+        session = chats.get_session("s").session_id
+        connection.execute(sa.text(statement), {"session": session})
+
+
+OVERWRITE = (
+    "UPDATE chatledger_messages SET content = 'read again'"
+    " WHERE session_id = :session AND position = 1"
+)
+
+
+def test_turns_of_any_process_leave_the_start_unread(adapter, url, chats, run):
+    behind_its_back(url, chats, OVERWRITE)
     run(adapter.turn("d"))
-    first = run(adapter.read())
-    assert 0 < max(rows_read) <= 6
-    (first[0] if isinstance(first[0], dict) else first[0].parts).clear()
+    run(adapter.other.turn("e"))
+    history, fresh = run(adapter.read()), run(adapter.fresh())
+    assert "'secret 0'" in repr(history[0])
+    assert "'read again'" in repr(fresh[0])
+    assert (len(history), history[1:]) == (70, fresh[1:])
+
+
+def test_two_readers_share_nothing(adapter, run):
+    for message in run(adapter.read()):
+        (message if isinstance(message, dict) else vars(message)).clear()
     assert run(adapter.read()) == run(adapter.fresh())
 
 
@@ -93,6 +130,7 @@ WRITES = {
 }
 
 
+@any_writers
 @pytest.mark.parametrize("write", WRITES)
 def test_another_repositorys_write_shows_at_once(adapter, async_chats, chats, run, write):
     WRITES[write](chats)
@@ -103,16 +141,54 @@ def test_another_repositorys_write_shows_at_once(adapter, async_chats, chats, ru
     assert "'secret 0'" not in repr(history[0])
 
 
-def test_repeats_of_another_writers_messages_hide_no_redaction(adapter, async_chats, chats, run):
-    ahead = chats.get_session("s").updated_at + 600_000  # By that writer's clock.
-    said = [Message(role="user", content=key, key=key, created_at=ahead) for key in "ab"]
-    chats.append("s", *said)
+def backup_of(chats):
+    chats.export_file(file := io.BytesIO(), format="chatledger")
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize("remove", ["erase", "purge"])
+def test_a_version_that_comes_round_again_hides_no_redaction(adapter, chats, run, clock, remove):
+    backup = backup_of(chats)
+    cached = chats.update_session("s", touch=False)
+    assert "'secret 0'" in repr(run(adapter.read()))
+    chats.erase_owner() if remove == "erase" else chats.purge_session("s")
+    chats.import_file(backup)
     WRITES["redact"](chats)
-    for message in said:
-        run(kit.awaited(kit.append, async_chats, "s", [message]))
-    assert "'secret 0'" not in repr(run(adapter.read()))
+    assert chats.get_session("s") == cached
+    history = run(adapter.read())
+    assert history == run(adapter.fresh())
+    assert "'secret 0'" not in repr(history)
 
 
+@pytest.mark.parametrize("adapter", [pydantic, graph], indirect=True)
+def test_nor_does_one_that_was_rolled_back(adapter, url, chats, run):
+    with plain_engine(url).connect() as connection:
+        joined = chats.using(connection)
+        read = adapter.on(joined).read
+        for said in "rolled back", "kept":
+            joined.update_message("s", first(joined), content=said, touch=False)
+            assert said in repr(run(read())[0])
+            connection.rollback()
+    assert "'secret 0'" in repr(run(adapter.read())[0])
+
+
+@pytest.mark.parametrize("adapter", [sdk], indirect=True)
+def test_appends_that_the_database_has_lost_are_forgotten(adapter, url, chats, run):
+    behind_its_back(
+        url, chats, "DELETE FROM chatledger_messages WHERE session_id = :session AND position > 60"
+    )
+    behind_its_back(
+        url,
+        chats,
+        "UPDATE chatledger_sessions SET version = version - 3, last_position = last_position - 6,"
+        " last_message_id = last_message_id - 6 WHERE session_id = :session",
+    )
+    for said in "xyz":
+        run(adapter.other.turn(said))
+    assert [item["content"] for item in run(adapter.read())[-6::2]] == ["x", "y", "z"]
+
+
+@any_writers
 @pytest.mark.filterwarnings("ignore:.*a tool call without a result")
 def test_a_late_result_finds_its_call(adapter, async_chats, run):
     said = [ChatMessage(role=role, content="Hm.") for role in ("user", "assistant", "user")]
@@ -122,8 +198,9 @@ def test_a_late_result_finds_its_call(adapter, async_chats, run):
         assert run(adapter.read()) == run(adapter.fresh())
 
 
-def test_a_history_beyond_the_bound_is_not_kept(adapter, run, rows_read, monkeypatch):
-    monkeypatch.setattr(kit, "_CACHE_BYTES", 1100)
-    for _ in range(3):
-        run(adapter.read())
-    assert rows_read[-1] == 66
+@any_writers
+def test_a_history_beyond_the_bound_is_not_kept(adapter, url, chats, run, limit):
+    limit(memory_bytes=1100)
+    run(adapter.read())
+    behind_its_back(url, chats, OVERWRITE)
+    assert "'read again'" in repr(run(adapter.read())[0])

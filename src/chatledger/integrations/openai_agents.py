@@ -92,6 +92,9 @@ class ChatLedgerSession(SessionABC):
 
     After `delete_session` the key reads as empty, and a write raises `ConflictError` until the
     session is restored or purged. A write that has begun finishes even if its caller is cancelled.
+
+    It writes to the session that it last read. If that has been erased since, a write raises
+    `ConflictError` too, so a turn in progress cannot bring it back. The next turn starts anew.
     """
 
     # With a scope, each compaction is of a fresh snapshot, manual ones too. The SDK then asks for
@@ -118,6 +121,10 @@ class ChatLedgerSession(SessionABC):
         # A message that this object has met. Once that is deleted or erased, what the SDK's
         # wrappers and OpenAI's server remember of the conversation must not be written back.
         self._witness: Message | None = None
+        # The ids of the sessions that the key named when it was last read (0 for none), and that
+        # this turn has been written to. The runner also reads in the middle of a turn.
+        self._read_from: int | None = None
+        self._written_to = 0
 
     async def get_items(self, limit: int | None = None) -> list[Item]:
         """The latest `limit` items, oldest first; all of them for None or a negative number."""
@@ -126,16 +133,15 @@ class ChatLedgerSession(SessionABC):
             window.limit = limit  # So that the runner drops a result whose call is cut off.
         if last_row := private._compaction_tail.get():
             last_row.row_id = 0
-        with suppress(NotFoundError):
-            if limit is None or limit < 0:
-                return await awaited(
-                    remembered, self._repository, self.session_id, _NAME, self._met_items
-                )
-            if limit:
-                tail = await awaited(_read_tail, self._repository, self.session_id, limit)
-                self._meet(tail.rows)
-                return tail.items[-limit:]
-        return []
+        if limit == 0:
+            return []
+        if limit is None or limit < 0:
+            limit, self._written_to = None, 0
+        try:
+            return await awaited(self._read, self._repository, limit)
+        except NotFoundError:
+            self._read_from = 0
+            return []
 
     _windowed_get_items = get_items
 
@@ -143,7 +149,7 @@ class ChatLedgerSession(SessionABC):
         """Add items to the end, all or none."""
         messages = _to_messages(items)
         with self._meter.billing(messages) as run:
-            self._meet(await self._write(append, messages, run and on_line(run)))
+            await self._write(self._add, messages, run and on_line(run))
 
     async def pop_item(self) -> Item | None:
         """Soft-delete the latest item, and return it. Callers at once each get their own.
@@ -195,13 +201,37 @@ class ChatLedgerSession(SessionABC):
         """
         return _Hooks(self._meter, model, RunHooks())
 
+    def _read(self, repository: Repository, limit: int | None) -> list[Item]:
+        key, met = self.session_id, list[Message]()
+
+        def convert(rows: list[Message]) -> list[Item]:
+            met.extend(rows[-1:])
+            return _to_items(rows)
+
+        if limit:
+            met, items, _ = _read_tail(repository, key, limit)
+        else:
+            items = remembered(repository, key, _NAME, convert)
+        self._read_from = (met[-1] if met else repository.get_session(key)).session_id
+        self._meet(met)
+        return items[-(limit or 0) :]
+
+    def _add(
+        self, repository: Repository, key: str, messages: list[ChatMessage], run: Run | None
+    ) -> None:
+        goes_on = all(message.role in ("assistant", "tool") for message in messages)
+        known = 0 if run else (goes_on and self._written_to) or self._read_from
+        try:
+            stored = self._meet(append(repository, known or key, messages, run))
+        except NotFoundError:
+            raise ConflictError(f"session {key!r} was deleted after it was read") from None
+        if stored and self._read_from is not None:
+            self._read_from = self._written_to = stored[-1].session_id
+
     def _meet(self, rows: list[Message]) -> list[Message]:
         if rows and not self._witness:
             self._witness = rows[-1]
         return rows
-
-    def _met_items(self, rows: list[Message]) -> list[Item]:
-        return _to_items(self._meet(rows))
 
     def _write(self, function: Callable[..., R], *args: Any) -> Awaitable[R]:
         return await_session_mutation(awaited(function, self._repository, self.session_id, *args))

@@ -11,7 +11,7 @@ as a list of message ids.
 # ruff: noqa: E402
 
 import base64
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
@@ -42,7 +42,9 @@ from chatledger.integrations.kit import (
     check_repository,
     dig,
     each_session,
+    edition_of,
     free_key,
+    in_transaction,
     latest,
     remembered,
     require,
@@ -90,6 +92,7 @@ _COPIED = {"key", "metadata", "created_at"}
 _ADAPTER = TypeAdapter(ConversationRecord)
 _FIRST_KEY = "entry/0/"
 _LEFT = "pydantic_ai/left/"
+_MOST_EMPTY = 10_000
 _LOADED = "_chatledger_session"  # An attribute of each part that `load` gives: where it is stored.
 _EVERY = {"include_deleted": True, "load_media": False}
 
@@ -112,6 +115,22 @@ class ChatLedgerStore(ConversationStore):
         check_repository(repository)
         self._repository, self._types, self._inherited = repository, tuple(types), inherited
         self._recent: deque[_Stored] = deque(maxlen=1)
+        # By key, the sessions that `load` found empty. They have no revision to guard a save.
+        self._empty: OrderedDict[str, int] = OrderedDict()
+
+    async def load(
+        self, conversation_id: str, *, limit: int | None = None, scope: str | None = None
+    ) -> Conversation | None:
+        """The conversation, or None. If its session is then erased, saving this turn is refused."""
+        loaded = await super().load(conversation_id, limit=limit, scope=scope)
+        self._empty.pop(conversation_id, None)
+        with suppress(NotFoundError):
+            if not loaded:
+                session, _ = await awaited(edition_of, self._repository, conversation_id)
+                self._empty[conversation_id] = session.session_id
+        if len(self._empty) > _MOST_EMPTY:
+            self._empty.popitem(last=False)
+        return loaded
 
     async def save(
         self, conversation: Conversation | AgentRunResult[Any], *, scope: str | None = None
@@ -144,7 +163,10 @@ class ChatLedgerStore(ConversationStore):
         expected_revision: str | None,
     ) -> None:
         """Store the record and its new entries, all or none. A line that it leaves is a variant."""
-        await self._call(_Records.write, record, new_entries, expected_revision, self._inherited)
+        seen = self._empty.get(record.conversation_id, 0)
+        given = record, new_entries, expected_revision, self._inherited, seen
+        await self._call(_Records.write, *given)
+        self._empty.pop(record.conversation_id, None)
 
     async def write_details(
         self,
@@ -161,6 +183,7 @@ class ChatLedgerStore(ConversationStore):
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
         """Soft-delete the session. Its id may be used again at once; `purge` deletes for good."""
         await self._call(_Records.delete, conversation_id, expected_revision)
+        self._empty.pop(conversation_id, None)
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
         """One entry, looked for in each of the owner's conversations."""
@@ -460,13 +483,14 @@ _Said = tuple[str, ModelMessage]  # An entry without its rows.
 class _Stored(NamedTuple):
     session: Session
     record: ConversationRecord
+    edition: int = 0
 
 
 class _Records(NamedTuple):
     """An owner's conversations. `types` are the classes to rebuild in their messages.
 
     A turn asks for its record three times, so `recent` holds the last one that was read. It is
-    never trusted beyond its session's version.
+    never trusted beyond its session's version and edition, nor kept from a transaction.
     """
 
     repository: Repository
@@ -475,10 +499,11 @@ class _Records(NamedTuple):
 
     def read(self, key: str) -> _Stored | None:
         with suppress(NotFoundError):
-            session = self.repository.get_session(key)
-            known = (stored for stored in list(self.recent) if stored.session == session)
+            session, edition = edition_of(self.repository, key)
+            known = (s for s in list(self.recent) if (s.session, s.edition) == (session, edition))
             if stored := next(known, None) or self._with_record(session):
-                self.recent.append(stored)
+                if not in_transaction(self.repository):
+                    self.recent.append(stored._replace(edition=edition))
                 return stored._replace(record=deepcopy(stored.record))
         return None
 
@@ -509,7 +534,9 @@ class _Records(NamedTuple):
         entries: Sequence[ConversationEntry],
         expected: str | None,
         inherited: bool,
+        seen: int,
     ) -> None:
+        """A new conversation must start in the session that was `seen` under its key, if any."""
         key = record.conversation_id
         base = entries[0].parent_id if entries else record.head_id
         known = [each for each in list(self.recent) if each.session.key == key]
@@ -525,7 +552,10 @@ class _Records(NamedTuple):
                 with self.repository.transaction() as transaction:
                     locked = self._replace(repository=transaction)
                     session = locked._move(stored, record, base) if stored else None
-                    locked._append(session or locked._start(record, base), record, messages)
+                    session = session or locked._start(record, base)
+                    if not stored and seen not in (0, session.session_id):
+                        raise ConversationConflict(key)
+                    locked._append(session, record, messages)
                 return
 
     def write_details(
@@ -599,7 +629,7 @@ class _Records(NamedTuple):
                 if run and run.session_id != session.session_id:  # Deleted after the run began.
                     raise ConversationConflict(record.conversation_id)
                 given = {"state": state, "expected_version": version}
-                append(writer, session, batch, run, **given)
+                append(writer, session.session_id, batch, run, **given)
 
     def _move(self, stored: _Stored, record: ConversationRecord, base: str | None) -> Session:
         session = self.repository.update_session(

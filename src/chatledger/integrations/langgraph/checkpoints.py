@@ -1,7 +1,6 @@
 """Finding, loading and storing checkpoints, and following the conversation that they hold."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
@@ -25,7 +24,6 @@ from langgraph.constants import START, TASKS
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
-from chatledger import ConflictError, NotFoundError
 from chatledger.formats.checkpoints import CHECKPOINTS, VALUES, digest
 from chatledger.integrations.langgraph import runs
 from chatledger.integrations.langgraph.threads import Change, Invocation, Thread, make_change
@@ -160,12 +158,7 @@ def get_tuple(thread: Thread, config: RunnableConfig) -> CheckpointTuple | None:
 
 
 def _asked_for(thread: Thread, config: RunnableConfig) -> Record | None:
-    """The checkpoint of a call. As a rule one statement reads it and confirms the memory."""
     namespace, checkpoint_id = namespace_of(config), get_checkpoint_id(config)
-    memory = thread.memory
-    if memory.session_id and not checkpoint_id:
-        with suppress(ConflictError, NotFoundError):
-            return next(records(thread, namespace, page=2, expected_version=memory.version), None)
     return record_at(thread, namespace, checkpoint_id) if thread.find() else None
 
 

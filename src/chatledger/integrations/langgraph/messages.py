@@ -30,7 +30,7 @@ from langgraph.types import Command, Interrupt, Overwrite, Send
 from pydantic import BaseModel
 
 from chatledger import ChatMessage, FormatError, Message
-from chatledger.integrations.kit import flatten, trusted
+from chatledger.integrations.kit import copied, flatten, trusted
 from chatledger.integrations.langchain import decode, encode
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -127,23 +127,11 @@ def duplicate(message: BaseMessage) -> BaseMessage:
     extra, private = message.__pydantic_extra__, message.__pydantic_private__
     return trusted(
         type(message),
-        _copied(message.__dict__),
-        __pydantic_extra__=_copied(extra) if extra else {},
+        copied(message.__dict__),
+        __pydantic_extra__=copied(extra) if extra else {},
         __pydantic_fields_set__=message.__pydantic_fields_set__.copy(),
-        __pydantic_private__=private and _copied(private),
+        __pydantic_private__=private and copied(private),
     )
-
-
-def _copied(value: Any) -> Any:
-    kind = type(value)
-    if kind is not dict and kind is not list:
-        return copy.deepcopy(value)
-    twin = value.copy()
-    for place, item in value.items() if kind is dict else enumerate(value):
-        if (inner := type(item)) not in ATOMS:
-            is_empty = (inner is dict or inner is list) and not item
-            twin[place] = inner() if is_empty else _copied(item)
-    return twin
 
 
 # How a message was spelled, if not as itself: a dict's keys, or None for an `AIMessageChunk`, and

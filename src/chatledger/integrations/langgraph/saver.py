@@ -309,7 +309,8 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
             raise InvalidInputError("a graph saves in the background, so not in a transaction")
         with self._cache.borrowed(owner, key) as memory:
             is_of_run = not run or run.session_id in (0, memory.session_id)
-            if not is_of_run or memory.serde not in (None, self.serde):
+            may_roll_back = in_transaction(self.repository)
+            if may_roll_back or not is_of_run or memory.serde not in (None, self.serde):
                 memory.reset()
             return work(Thread(repository, key, memory, run, self.serde, self._messages_key), *args)
 

@@ -36,6 +36,7 @@ from chatledger.formats.checkpoints import (
     missing_chunks,
     unfold,
 )
+from chatledger.integrations.kit import edition_of
 from chatledger.integrations.langchain import encode
 from chatledger.integrations.langchain.callback import Account
 from chatledger.integrations.langchain.middleware import key_for
@@ -55,7 +56,6 @@ from chatledger.integrations.langgraph.versions import RUNTIME
 L = TypeVar("L")
 
 _ATTEMPTS = 30
-_TRAIL = 32
 _RUN = "__pregel_chatledger_run"  # LangGraph keeps such keys out of metadata and streams.
 _OVERHEAD = 1500  # About the bytes that a message's objects take beyond its text.
 
@@ -68,14 +68,12 @@ class Line:
     the checkpoint under which it was first seen. Calls arrive out of order, so they are placed by
     checkpoint ids, which rise.
 
-    `trail` has a token for each of the latest writes, back to the last that was not a saver's.
     `redacted` has the LangChain id of each row that was redacted, on the line or not.
     """
 
     next_id: int
     shown: list[int]
     conversation: list[int]
-    trail: list[str]
     redacted: dict[int, str | None]
     checkpoint: str = ""
     pending: dict[int, str] = field(default_factory=dict)
@@ -83,10 +81,12 @@ class Line:
 
 @dataclass
 class Memory:
-    """What is known of one session. It holds for one `version`, so it outlives no edit."""
+    """What is known of one session. It holds for one `edition`; its `line`, for one `version`."""
 
     session_id: int = 0
+    edition: int = 0
     version: int = 0
+    newest: tuple[int, int] = (0, 0)  # The id and time of the last row that was read or written.
     line: Line | None = None
     messages: dict[int, BaseMessage | None] = field(default_factory=dict)  # None: deleted.
     by_name: dict[str, list[int]] = field(default_factory=dict)
@@ -97,13 +97,16 @@ class Memory:
     # The serializer behind the unusual messages here, if any. Another may allow other classes.
     serde: object = None
 
-    def reset(self, session_id: int = 0, version: int = 0) -> None:
-        vars(self).update(vars(Memory(session_id, version)))
+    def reset(self, session_id: int = 0, edition: int = 0, version: int = 0) -> None:
+        vars(self).update(vars(Memory(session_id, edition, version)))
 
     def add(self, message_id: int, message: BaseMessage) -> None:
         self.messages[message_id] = message
         self.by_name.setdefault(_name(message), []).append(message_id)
         self.size += _OVERHEAD + _size(vars(message))
+
+    def meet(self, rows: Iterable[Message]) -> None:
+        self.newest = max([self.newest, *((row.message_id, row.created_at) for row in rows)])
 
     def keep_values(self, values: dict[str, bytes | None]) -> None:
         self.size += _size(values) - _size(self.values)
@@ -263,25 +266,31 @@ class Thread:
 
     def find(self, *, create: bool = False) -> bool:
         """Whether the session exists. What is remembered is dropped if it may have been edited."""
-        memory, run, session = self.memory, self.invocation, None
-        # A run makes its session at once, so that it would notice its deletion in any durability.
-        create = not run.session_id if run else create
-        get = self.repository.get_or_create_session if create else self.repository.get_session
+        memory, run, session, edition = self.memory, self.invocation, None, 0
         with suppress(NotFoundError):
-            session = get(self.key)
+            session, edition = edition_of(self.repository, self.key)
+        # A run makes its session at once, so that it would notice its deletion in any durability.
+        if not session and (not run.session_id if run else create):
+            self.repository.get_or_create_session(self.key)
+            session, edition = edition_of(self.repository, self.key)
         if run and run.session_id and not (session and session.session_id == run.session_id):
             raise ConflictError(f"thread {self.key!r} was deleted while this run was in progress")
         if not session:
             memory.reset()
             return False
-        if (session.session_id, session.version) == (memory.session_id, memory.version):
-            return True
-        if session.session_id == memory.session_id and memory.line and memory.line.trail:
-            last_write, memory.version, memory.line = memory.line.trail[-1], session.version, None
-            if last_write in self.line.trail:  # Only savers wrote since, and they edit nothing.
-                return True
-        memory.reset(session.session_id, session.version)
+        is_unedited = (session.session_id, edition) == (memory.session_id, memory.edition)
+        if not (is_unedited and (session.version == memory.version or self._has_newest())):
+            memory.reset(session.session_id, edition, session.version)
+        elif session.version != memory.version:  # It has only been appended to.
+            memory.version, memory.line = session.version, None
         return True
+
+    def _has_newest(self) -> bool:
+        """If the database has lost appends, as in a failover, their ids may name others by now."""
+        message_id, time = self.memory.newest
+        ids = [message_id] if message_id else []
+        rows = self.repository.get_messages(self.memory.session_id, ids, load_media=False)
+        return [row.created_at for row in rows] == [time]
 
     def state(self, names: Iterable[str]) -> dict[str, Any]:
         names = list(names)
@@ -301,13 +310,9 @@ class Thread:
         if self.memory.line is None:
             # The saver numbers its messages, so that one write holds them and what refers to them.
             stored = self.state([LINE, REDACTED])
-            blank = [1 + secrets.randbits(52), [], 0, []]
-            next_id, folded, version, trail = stored.get(LINE, blank)
+            next_id, folded, *_ = stored.get(LINE, [1 + secrets.randbits(52), []])
             [shown] = self.unfolded([folded])
-            trail = trail if version == self.memory.version else []
-            self.memory.line = Line(
-                next_id, shown, list(shown), trail, dict(stored.get(REDACTED, ()))
-            )
+            self.memory.line = Line(next_id, shown, list(shown), dict(stored.get(REDACTED, ())))
         return self.memory.line
 
     def unfolded(self, lists: Sequence[Folded]) -> list[list[int]]:
@@ -325,6 +330,7 @@ class Thread:
             self.memory.messages.update(dict.fromkeys(unknown - self.memory.messages.keys()))
 
     def remember(self, rows: Sequence[Message]) -> None:
+        self.memory.meet(rows)
         shells = self.state(f"{SHELLS}{row.message_id}" for row in rows if has_shell(row))
         for row, message in zip(rows, encode(rows), strict=True):
             shell = shells.get(f"{SHELLS}{row.message_id}")
@@ -514,8 +520,8 @@ class Change:
             state = self._state_with_line(self._thread.line.shown + new)
             # Another process may have stored the same messages under these ids. That must be a
             # conflict: taken for a repeat, this write would lose its state.
-            note(self._drafts[0], write=self._thread.line.trail[-1])
-            repository.append(
+            note(self._drafts[0], write=secrets.token_hex(4))
+            stored = repository.append(
                 memory.session_id,
                 *self._drafts,
                 state=state,
@@ -523,6 +529,7 @@ class Change:
                 expected_version=memory.version,
             )
             memory.version += 1
+            memory.meet(stored)
         if invocation := self._thread.invocation:
             invocation.replies += self._replies
             for row, message in self._recognised:
@@ -555,20 +562,24 @@ class Change:
             return
         aside = [row for row in line.shown if row not in wanted]
         in_place = _shared_start(order, [row for row in line.shown if row in wanted])
-        memory.version = self._thread.repository.arrange_messages(
+        repository, known = self._thread.repository, memory.edition
+        _, before = edition_of(repository, memory.session_id)
+        memory.version = repository.arrange_messages(
             memory.session_id,
             order[in_place:],
             aside=aside,
             state=self._state_with_line(order),
             expected_version=memory.version,
         ).version
+        # That changed no message, so unless another has written, the memory holds on.
+        session, after = edition_of(repository, memory.session_id)
+        if (before, session.version) == (known, memory.version):
+            memory.edition = after
 
     def _state_with_line(self, shown: list[int]) -> dict[str, Any]:
         """Take the state that waits to be written, with this as the record of the line."""
         line = self._thread.line
-        line.shown, line.trail = shown, [*line.trail, secrets.token_hex(4)][-_TRAIL:]
-        version = self._memory.version + 1
-        self._state[LINE] = [line.next_id, self._folded(shown), version, line.trail]
+        line.shown, self._state[LINE] = shown, [line.next_id, self._folded(shown)]
         state, self._state = self._state, {}
         return state
 

@@ -1,0 +1,216 @@
+"""Reading and writing sessions, on either kind of repository."""
+
+import asyncio
+import pickle
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from chatledger import (
+    AsyncRepository,
+    ChatMessage,
+    ConflictError,
+    Embedder,
+    InvalidInputError,
+    Message,
+    NotFoundError,
+    Repository,
+    Run,
+    Session,
+)
+from chatledger.context.pairing import answered_calls
+
+R = TypeVar("R")
+
+
+def check_repository(given: object) -> None:
+    """Refuse anything but a `Repository` or an `AsyncRepository`."""
+    if not isinstance(given, Repository | AsyncRepository):
+        raise InvalidInputError("expected a Repository or an AsyncRepository")
+
+
+def embedder_of(repository: Repository | AsyncRepository) -> Embedder | None:
+    """The `embedder` that the repository was given."""
+    return repository._store.database.settings.embedder
+
+
+def embed(repository: Repository, texts: Sequence[str]) -> list[list[float]]:
+    """Unit vectors from the repository's embedder, whether that is sync or async."""
+    return repository._embed(texts)
+
+
+def in_transaction(repository: Repository | AsyncRepository) -> bool:
+    """Whether this is a view from `using` or `transaction`, which serves one caller at a time."""
+    return repository._store.joined is not None
+
+
+def append(
+    repository: Repository,
+    session: int | str,
+    messages: Sequence[ChatMessage | Message],
+    run: Run | None = None,
+    **options: Any,
+) -> list[Message]:
+    """Append, all or none. Frameworks never create a session, so the first write to a key does.
+
+    `options` go to `Repository.append`. With any, the session must exist, and is written to even
+    if there are no messages. A `run` whose session is gone raises `ConflictError`, so that what
+    was erased does not come back.
+    """
+    if not (messages or options):
+        return []
+    try:
+        target = run.session_id if run and isinstance(session, str) else session
+        return repository.append(target, *messages, run=run, **options)
+    except NotFoundError:
+        if isinstance(session, int) or options:
+            raise
+        if run:
+            raise ConflictError(f"session {session!r} was deleted after this run began") from None
+        return repository.append(repository.get_or_create_session(session).session_id, *messages)
+
+
+def latest(
+    repository: Repository,
+    session: int | str,
+    last: int | None,
+    convert: Callable[[list[Message]], list[R]],
+) -> list[R]:
+    """The `last` values that `convert` makes of the active messages, or all of them."""
+    if last is None:
+        return convert(repository.list_messages(session))
+    size = min(last + 4, 2**31)  # A few more, so that one read is usually enough.
+    while last:
+        rows = repository.list_messages(session, last=size)
+        values = convert(rows)
+        if len(rows) < size or len(values) > last:  # The first may lack some of its rows.
+            return values[-last:]
+        size *= 4
+    return []
+
+
+def each_session(repository: Repository, **filters: Any) -> Iterator[Session]:
+    """All that `list_sessions` finds, page after page."""
+    cursor = None
+    while True:
+        page = repository.list_sessions(cursor=cursor, **filters)
+        yield from page.items
+        if not (cursor := page.next_cursor):
+            return
+
+
+def free_key(transaction: Repository, key: str) -> None:
+    """Take a key from a soft-deleted session, since a framework may use a deleted id again."""
+    with suppress(NotFoundError):
+        holder = transaction.get_session(key, include_deleted=True)
+        if holder.deleted_at:
+            transaction.restore_session(holder.session_id)
+            transaction.update_session(holder.session_id, key=f"deleted-{holder.session_id}")
+            transaction.delete_session(holder.session_id)
+
+
+async def awaited(
+    function: Callable[..., R], repository: Repository | AsyncRepository, *args: Any, **options: Any
+) -> R:
+    """Call `function(repository, ...)` without blocking the event loop."""
+    if isinstance(repository, AsyncRepository):
+        return await repository.run_sync(function, *args, **options)
+    return await asyncio.to_thread(function, repository, *args, **options)
+
+
+# Long histories
+
+SHORTEST_REMEMBERED = 50  # A history of fewer messages is read sooner than it is checked.
+
+
+def edition_of(repository: Repository, session: int | str) -> tuple[Session, int]:
+    """A session and its edition, a number that changes with every write but one to its end.
+
+    Check what you cache by that and the session's id. A version is not enough, since it can come
+    round again after a restore or a rollback.
+    """
+    return repository._get_edition(session)
+
+
+class _Known(NamedTuple):
+    """A session's converted messages up to the one `after`, pickled so that none is shared.
+
+    `following` is the id and time of the next one. An append leaves the edition as it is, so only
+    that tells of appends which the database has lost, as in a failover.
+    """
+
+    session_id: int
+    edition: int
+    after: int = 0
+    following: tuple[int, int] = (0, 0)
+    chunks: tuple[bytes, ...] = ()
+    call_ids: frozenset[str] = frozenset()
+    size: int = 1000
+
+    def goes_on_with(self, rows: list[Message]) -> bool:
+        """Whether these come next, and none of their calls or results is tied to an earlier one."""
+        return (
+            [(row.message_id, row.created_at) for row in rows[:1]] == [self.following]
+            and self.call_ids.isdisjoint(call.id for row in rows for call in row.tool_calls)
+            and sum(row.role == "tool" for row in rows) == len(answered_calls(rows))
+        )
+
+
+def remembered(
+    repository: Repository,
+    session: int | str,
+    kind: Hashable,
+    convert: Callable[[list[Message]], list[R]],
+) -> list[R]:
+    """What `convert` makes of all active messages. `kind` tells one conversion from another.
+
+    Of a long history, only the last turns are read, as long as it has only been appended to, by
+    whichever process. The database is asked that each time. `convert` must give the same for a
+    question and all after it, with or without the turns before.
+    """
+    if in_transaction(repository):  # What it sees may yet be rolled back.
+        return convert(repository.list_messages(session))
+    memory, name = repository._store.database.memory, (remembered, kind, repository.owner, session)
+    known: _Known | None = memory.get(name)
+    rows: list[Message] = []
+    try:
+        with suppress(NotFoundError):
+            rows = repository.list_messages(session, after=known.after) if known else []
+        # After those rows, so that it vouches for them too; and before any that are to be kept.
+        found, edition = edition_of(repository, session)
+    except NotFoundError:
+        memory.put(name, None)
+        raise
+    if not (known and known[:2] == (found.session_id, edition) and known.goes_on_with(rows)):
+        memory.put(name, None)
+        known, rows = _Known(found.session_id, edition), repository.list_messages(found.session_id)
+    values = convert(rows)
+    is_long = known.chunks or len(rows) >= SHORTEST_REMEMBERED
+    if is_long and (kept := _extended(known, rows, values, convert)).chunks:
+        memory.put(name, kept, kept.size)
+    return [value for chunk in known.chunks for value in pickle.loads(chunk)] + values
+
+
+def _extended(
+    known: _Known, rows: list[Message], values: list[R], convert: Callable[[list[Message]], list[R]]
+) -> _Known:
+    """`known`, with the `values` of all the rows before their last question."""
+    starts = (
+        n
+        for n in reversed(range(1, len(rows)))
+        if (rows[n - 1].role, rows[n].role) == ("assistant", "user") and not rows[n - 1].tool_calls
+    )
+    if not (start := next(starts, 0)) or any(row.status == "streaming" for row in rows[:start]):
+        return known
+    try:
+        chunk = pickle.dumps(values[: len(values) - len(convert(rows[start:]))])
+    except (pickle.PicklingError, AttributeError, TypeError):  # As for a host's local class.
+        return known
+    call_ids = [call.id for row in rows[:start] for call in row.tool_calls]
+    return known._replace(
+        after=rows[start - 1].message_id,
+        following=(rows[start].message_id, rows[start].created_at),
+        chunks=(*known.chunks, chunk),
+        call_ids=known.call_ids.union(call_ids),
+        size=known.size + len(chunk) + sum(100 + len(call_id) for call_id in call_ids),
+    )
