@@ -139,8 +139,8 @@ def public_names(module):
 def unit(module):
     """The adapter that a module belongs to, or else its top-level package."""
     package, name, *_ = *module.split("."), ""
-    name = name.removesuffix("_messages").removesuffix("_runs").replace("langgraph", "langchain")
-    return name if package == "integrations" else package
+    name = re.sub("_(messages|runs|saving|services|store)$", "", name)
+    return name.replace("langgraph", "langchain") if package == "integrations" else package
 
 
 def is_public(name):
@@ -173,7 +173,7 @@ def test_adapters_and_the_command_line_use_only_public_names():
         for name in names_used_by(module)
         if unit(name.removeprefix("chatledger.")) != unit(module)
     ]
-    assert ("integrations.adk", "chatledger.formats.gemini.decode") in taken
+    assert ("integrations.adk_messages", "chatledger.formats.gemini.decode") in taken
     assert [(module, name) for module, name in taken if not is_public(name)] == []
 
 

@@ -2,10 +2,6 @@
 
 ADK's ids are unique only for an app and a user. A session's key is its id, so that other
 frameworks can name it; if another app or user of the same owner has that key, it is a digest.
-
-An event's content is one turn of the `gemini` format: a message, or one for each tool result in
-it. The first of those holds the rest of the event in `extras`. An event without content is an
-empty assistant message, which no format sends to a model.
 """
 # ruff: noqa: E402
 
@@ -13,37 +9,30 @@ import asyncio
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary, finalize
+from weakref import WeakValueDictionary
 
 import chatledger
 from chatledger import (
     AsyncRepository,
-    ChatMessage,
     ConflictError,
-    FormatError,
     Message,
     NotFoundError,
     Repository,
     Run,
 )
-from chatledger.formats import gemini
 from chatledger.integrations.kit import (
     Json,
     RunReport,
     awaited,
     check_repository,
-    dig,
     each_session,
-    finish_reason,
     free_key,
     latest,
     on_line,
-    placed,
     require,
     require_names,
 )
@@ -51,20 +40,24 @@ from chatledger.integrations.kit import (
 require("google", extra="adk")
 require("google.adk", extra="adk")
 
-from google.adk.agents import BaseAgent, InvocationContext
-from google.adk.agents.callback_context import CallbackContext
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event, EventActions
 from google.adk.platform.time import get_time
 from google.adk.platform.uuid import new_uuid
-from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
-from google.adk.tools.tool_context import ToolContext
-from google.genai.types import Content
 
+from chatledger.integrations.adk_messages import (
+    NAME,
+    digest,
+    own_event,
+    to_events,
+    to_json,
+    to_messages,
+)
+from chatledger.integrations.adk_runs import ChatLedgerPlugin, Reporting, invocations
 from chatledger.integrations.adk_services import ChatLedgerArtifactService, ChatLedgerMemoryService
 
 require_names(Session, "_storage_update_marker", extra="adk")
@@ -76,7 +69,6 @@ __all__ = [
     "ChatLedgerSessionService",
 ]
 
-_NAME = "adk"
 _CLAIM = "adk/claim"
 _SESSION_STATE = "adk/state/"
 _USER_STATE = "adk/user/"
@@ -89,7 +81,7 @@ class _Address(NamedTuple):
 
     @property
     def spare_key(self) -> str:
-        return f"adk-{_digest(*self)}"
+        return f"adk-{digest(*self)}"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -98,11 +90,11 @@ class _Address(NamedTuple):
 
     @property
     def user_state(self) -> str:
-        return f"{_USER_STATE}{_digest(self.app, self.user)}/"
+        return f"{_USER_STATE}{digest(self.app, self.user)}/"
 
     @property
     def app_state(self) -> str:
-        return f"adk/app/{_digest(self.app)}/"
+        return f"adk/app/{digest(self.app)}/"
 
     def claim(self, updated: float) -> dict[str, Any]:
         """The state that makes a session this address's, with the time of its last event."""
@@ -132,7 +124,7 @@ class _Seen(NamedTuple):
     position: int
 
 
-class ChatLedgerSessionService(BaseSessionService):
+class ChatLedgerSessionService(BaseSessionService, Reporting):
     """Keeps ADK's sessions, events and state.
 
     On a whole repository, each `user_id` is an owner. On an owner's view, all stays that owner's.
@@ -154,7 +146,7 @@ class ChatLedgerSessionService(BaseSessionService):
     ) -> Session:
         """Start a session. An id that this app and user have raises `AlreadyExistsError`."""
         address = _Address(app_name, user_id, (session_id or "").strip() or new_uuid())
-        actions = _to_json(Event(actions=EventActions(state_delta=state or {})))["actions"]
+        actions = to_json(Event(actions=EventActions(state_delta=state or {})))["actions"]
         state = actions["state_delta"]
         return await awaited(_create, self._repository, address, state, get_time())
 
@@ -207,13 +199,18 @@ class ChatLedgerSessionService(BaseSessionService):
         await self._append(session, events, inherited)
         return list(events)
 
+    def _report_on(self, session: Session) -> RunReport | None:
+        whole, seen = self._repository, _seen(session)
+        view = whole if whole.owner else whole.for_owner(session.user_id)
+        return RunReport(view, seen.session_id, NAME) if seen else None
+
     async def _append(self, session: Session, events: list[Event], inherited: bool = False) -> None:
         async with self._locks.setdefault(id(session), asyncio.Lock()):
             if not (new := _unseen(session, events)):
                 return
-            dumps = [_to_json(event) for event in new]
+            dumps = [to_json(event) for event in new]
             known = _address(session), _seen(session), session.last_update_time
-            invocation = _invocations.get(id(session))
+            invocation = invocations.get(id(session))
             run = on_line(await invocation.run_of(new[-1])) if invocation else None
             try:
                 seen = await awaited(_append, self._repository, *known, dumps, run, inherited)
@@ -252,166 +249,6 @@ def _marked(session: Session, seen: _Seen) -> Session:
 def _seen(session: Session) -> _Seen | None:
     marker = session._storage_update_marker or ""
     return _Seen(*json.loads(marker)[1:]) if _address(session).spare_key in marker else None
-
-
-# Runs
-
-
-class ChatLedgerPlugin(BasePlugin):
-    """Records each invocation as a run, and counts the calls of agents that run as tools.
-
-    Any other agent that speaks in it, as after a transfer, is a child run. List this plugin first,
-    since ADK tells no further plugin once one has answered a callback.
-    """
-
-    def __init__(self, name: str = "chatledger") -> None:
-        super().__init__(name)
-
-    async def on_user_message_callback(
-        self, *, invocation_context: InvocationContext, user_message: Content
-    ) -> None:
-        """Begin the run, or go on with the one whose calls this message answers."""
-        await _begin(invocation_context, user_message)
-
-    async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        """Begin a run that has no new message."""
-        await _begin(invocation_context, Content())
-
-    async def before_tool_callback(self, *, tool_context: ToolContext, **others: Any) -> None:
-        """Note the call, in case the tool runs an agent."""
-        invocation = _invocations.get(id(tool_context.session))
-        name, call_id = tool_context.agent_name, tool_context.function_call_id or ""
-        _caller.set((invocation.report, invocation.runs.get(name), call_id) if invocation else None)
-
-    async def after_tool_callback(self, **others: Any) -> None:
-        """Forget the call."""
-        _caller.set(None)
-
-    async def on_event_callback(
-        self, *, invocation_context: InvocationContext, event: Event
-    ) -> None:
-        """Count a call of an agent that runs as a tool."""
-        if invocation := _invocations.get(id(invocation_context.session)):
-            await invocation.count([*invocation_context.session.events, event])
-
-    async def after_agent_callback(
-        self, *, agent: BaseAgent, callback_context: CallbackContext
-    ) -> None:
-        """End a child run."""
-        if invocation := _invocations.get(id(callback_context.session)):
-            await invocation.leave(agent.name)
-
-    async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        """End the run, or let it wait."""
-        is_aborted = invocation_context.is_aborted
-        await _end(invocation_context.session, asyncio.CancelledError() if is_aborted else None)
-
-    async def on_run_error_callback(
-        self, *, invocation_context: InvocationContext, error: Exception
-    ) -> None:
-        """End the run as failed."""
-        await _end(invocation_context.session, error)
-
-
-class _Invocation:
-    """`is_stored` is false for an agent that runs as a tool, whose session ADK throws away."""
-
-    def __init__(self, report: RunReport, run: Run, *, is_stored: bool) -> None:
-        self.report, self.run, self._is_stored = report, run, is_stored
-        self.runs = {run.name: run}
-        self.waiting: dict[str, Run] = {}
-        self.error = ""
-        self._transfers: dict[str, str] = {}
-        self._counted: set[str] = set()
-
-    async def run_of(self, event: Event) -> Run:
-        """Take note of an event, and give the run that it belongs to."""
-        name = self.run.name if event.author in ("user", "model") else event.author
-        if name not in self.runs:
-            call_id = self._transfers.get(name, "")
-            self.runs[name] = await self.report.child(self.run, name, call_id)
-        self.waiting |= dict.fromkeys(sorted(event.long_running_tool_ids or ()), self.runs[name])
-        for response in event.get_function_responses():
-            self.waiting.pop(response.id or "", None)
-            if event.actions.transfer_to_agent and response.name == "transfer_to_agent":
-                self._transfers[event.actions.transfer_to_agent] = response.id or ""
-        if event.content or event.error_code:
-            self.error = "" if event.content else f"{event.error_code}: {event.error_message}"
-        return self.runs[name]
-
-    async def count(self, events: list[Event]) -> None:
-        if not self._is_stored:
-            await self.spend(events)
-
-    async def spend(self, events: list[Event]) -> None:
-        for event in events:
-            if not event.partial and event.id not in self._counted:
-                self._counted.add(event.id)
-                run, reply = await self.run_of(event), ChatMessage(role="assistant")
-                _bill(reply, event.model_dump(mode="json", exclude_none=True, include=_BILLED))
-                if reply.usage:
-                    await self.report.spend(run, reply.usage, reply.model)
-
-    async def leave(self, name: str) -> None:
-        run = self.runs.get(name, self.run)
-        if run != self.run and run not in self.waiting.values():
-            await self.report.end(self.runs.pop(name), self.error)
-
-    async def end(self, error: BaseException | None) -> None:
-        if self._is_stored or self.run != self.report.root:
-            # Nothing can resume an agent that ran as a tool.
-            waiting = [(run, call) for call, run in self.waiting.items() if self._is_stored]
-            await self.report.end(self.run, error or self.error, waiting)
-
-
-_BILLED = {
-    "author",
-    "usage_metadata",
-    "model_version",
-    "grounding_metadata",
-    "cache_creation_token_count",
-}
-_invocations: dict[int, _Invocation] = {}  # By the identity of their session objects.
-_caller: ContextVar[tuple[RunReport, Run | None, str] | None] = ContextVar("caller", default=None)
-
-
-async def _begin(context: InvocationContext, message: Content) -> None:
-    session, service = context.session, context.session_service
-    if id(session) in _invocations:
-        return
-    name = context.agent.name if context.agent else context.app_name
-    if isinstance(service, ChatLedgerSessionService) and (seen := _seen(session)):
-        whole = service._repository
-        view = whole if whole.owner else whole.for_owner(session.user_id)
-        report = RunReport(view, seen.session_id, _NAME)
-        answers = {
-            part.function_response.id for part in message.parts or () if part.function_response
-        }
-        resumed = [
-            runs
-            for runs in (await report.waiting() if answers or not message.parts else ())
-            if runs[0].key == f"{_NAME}/{context.invocation_id}"
-            or any(answers.intersection(run.waiting_for) for run in runs)
-        ]
-        own = resumed[0] if resumed else []
-        await report.begin(context.invocation_id, name, own)
-        invocation = _Invocation(report, report.root, is_stored=True)
-        invocation.runs |= {run.name: report.named(run.name) for run in own}
-        invocation.waiting = {c: invocation.runs[run.name] for run in own for c in run.waiting_for}
-    elif caller := _caller.get():
-        report, parent, call_id = caller
-        run = await report.child(parent or report.root, name, call_id, context.invocation_id)
-        invocation = _Invocation(report, run, is_stored=False)
-    else:
-        return
-    _invocations[id(session)] = invocation
-    finalize(session, _invocations.pop, id(session), None)  # No callback follows a cancellation.
-
-
-async def _end(session: Session, error: BaseException | None) -> None:
-    if invocation := _invocations.pop(id(session), None):
-        await invocation.count(session.events)  # A compaction's event passes no plugin.
-        await invocation.end(error)
 
 
 # What the service does, written once for a `Repository`
@@ -457,7 +294,7 @@ def _get(repository: Repository, address: _Address, config: GetSessionConfig) ->
 
     def convert(rows: list[Message]) -> list[Event]:
         ends.extend(row.position for row in rows[-1:])
-        events, since = _to_events(rows, address.app), config.after_timestamp
+        events, since = to_events(rows, address.app), config.after_timestamp
         return events if since is None else [e for e in events if e.timestamp >= since]
 
     # The version is read first and the state last, so what a writer adds meanwhile is never missed.
@@ -486,7 +323,7 @@ def _list(repository: Repository, app: str, user: str | None) -> list[Session]:
     of_app = _read_state(repository, None, _Address(app, "").app_state) if owners else {}
     for owner, listed in owners.items():
         view = repository.for_owner(owner)
-        states = view.get_states([stored.session_id for stored in listed], prefix=f"{_NAME}/")
+        states = view.get_states([stored.session_id for stored in listed], prefix=f"{NAME}/")
         of_users = view.get_state(
             None, prefix=_USER_STATE if user is None else _Address(app, user).user_state
         )
@@ -540,7 +377,7 @@ def _unsaved(
     An event goes by its id and its time. One that differs from a stored event with both, which
     nobody has edited, goes by a digest of all that it holds, as did each in release 0.2.0.
     """
-    converted = [(event, _to_messages(event)) for event in events]
+    converted = [(event, to_messages(event)) for event in events]
     stored: dict[str | None, Message] = {}
     if looks_first:
         names = [key for e, rows in converted for key in (*_keys(e, rows), _whole_keys(e, rows)[0])]
@@ -550,7 +387,7 @@ def _unsaved(
         keys = _keys(event, rows)
         twins = [stored[key] for key in keys if key in stored]
         is_edited = any(row.usage_stale for row in twins)
-        if is_edited or (twins and _own_event(twins) == _own_event(rows)):
+        if is_edited or (twins and own_event(twins) == own_event(rows)):
             continue
         if stored and _whole_keys(event, rows)[0] in stored:
             continue
@@ -561,13 +398,13 @@ def _unsaved(
 
 
 def _keys(event: Json, rows: list[Message]) -> list[str]:
-    digest = _digest(event["id"], event["timestamp"])
-    return [f"{_NAME}/{digest}/{number}" for number in range(len(rows))]
+    name = digest(event["id"], event["timestamp"])
+    return [f"{NAME}/{name}/{number}" for number in range(len(rows))]
 
 
 def _whole_keys(event: Json, rows: list[Message]) -> list[str]:
-    digest = hashlib.sha256(json.dumps(event, sort_keys=True).encode()).hexdigest()[:32]
-    return [f"{_NAME}/{digest}/{number}" for number in range(len(rows))]
+    name = hashlib.sha256(json.dumps(event, sort_keys=True).encode()).hexdigest()[:32]
+    return [f"{NAME}/{name}/{number}" for number in range(len(rows))]
 
 
 def _store(
@@ -678,133 +515,14 @@ class _Delta:
         self.app: dict[str, Any] = {}
         for key, value in changes.items():
             if key.startswith(State.APP_PREFIX):
-                self.app[address.app_state + _digest(key)] = [key, value]
+                self.app[address.app_state + digest(key)] = [key, value]
             elif key.startswith(State.USER_PREFIX):
-                self.user[address.user_state + _digest(key)] = [key, value]
+                self.user[address.user_state + digest(key)] = [key, value]
             else:
-                self.session[_SESSION_STATE + _digest(key)] = [key, value]
+                self.session[_SESSION_STATE + digest(key)] = [key, value]
 
     def write_shared(self, transaction: Repository) -> None:
         if self.user:
             self._address.view(transaction).set_state(None, self.user)
         if self.app:
             transaction.set_state(None, self.app)
-
-
-def _digest(*names: object) -> str:
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
-
-
-# Events to messages and back
-
-
-def _to_json(event: Event) -> Json:
-    """An event as ADK's own databases keep it: as JSON, and without `temp:` state."""
-    temporary = {key for key in event.actions.state_delta if key.startswith(State.TEMP_PREFIX)}
-    excluded: Json = {"content": True, "actions": {"state_delta": temporary}}
-    with suppress(ValueError):
-        rest = event.model_dump_json(exclude_none=True, exclude=excluded)
-        content = event.model_dump_json(exclude_none=True, include={"content"}, by_alias=True)
-        return {**json.loads(rest), **json.loads(content)}
-    raise FormatError("an event holds a value that cannot be written as JSON")
-
-
-def _to_messages(event: Json) -> list[Message]:
-    """The messages for what `_to_json` gave."""
-    rest, content = dict(event), event.get("content", {})
-    rest["author_name"] = rest.pop("author")
-    chats = [ChatMessage(role="assistant")]
-    if parts := content.get("parts"):
-        rest["content"] = {key: value for key, value in content.items() if key != "parts"}
-        is_users = content.get("role", event["author"]) == "user" or "functionResponse" in parts[0]
-        turn = {"role": "user" if is_users else "model", "parts": parts}
-        chats = gemini.decode({"contents": [turn]})
-    if chats[0].role == "assistant":
-        _bill(chats[0], event)
-    created_at = max(0, int(event["timestamp"] * 1000))
-    notes = [{"fields": [rest]}, *[{"part_of": event["id"]}] * (len(chats) - 1)]
-    # ADK's own events are no calls to a model, which a reply without counts would be taken for.
-    is_adks = not parts or any(call.name.startswith("adk_") for call in chats[0].tool_calls)
-    fields = {"created_at": created_at, "inherited": is_adks and not chats[0].usage}
-    return [
-        Message.from_model(chat, extras=chat.extras | {_NAME: noted}, **fields)
-        for chat, noted in zip(chats, notes, strict=True)
-    ]
-
-
-def _bill(reply: ChatMessage, event: Json) -> None:
-    response = {key: event.get(key) for key in ("usage_metadata", "model_version")}
-    candidate = {"grounding_metadata": event.get("grounding_metadata")}
-    [billed] = gemini.decode_response(response | {"candidates": [candidate]})
-    reply.name, reply.model, reply.usage = event["author"], billed.model, billed.usage
-    reply.finish_reason = finish_reason(event.get("finish_reason", ""), reply)
-    if reply.usage:
-        reply.usage.cache_write_tokens = event.get("cache_creation_token_count", 0)
-
-
-def _to_events(rows: Sequence[Message], agent: str) -> list[Event]:
-    """Messages from anywhere as events. `agent` is the author of replies from elsewhere."""
-    events: list[Event] = []
-    caller: list[Message] = []  # A result that was written elsewhere may not name its tool.
-    for index, group in _groups(rows):
-        first = group[0]
-        with placed(index):
-            if _rest(first):
-                events.append(_own_event(group))
-            elif parts := _foreign_parts(group, caller):
-                events.append(_foreign_event(first, parts, agent))
-        caller = [first] if first.tool_calls else caller
-    return events
-
-
-def _groups(rows: Sequence[Message]) -> list[tuple[int, list[Message]]]:
-    """The rows of each event, and the index of the first."""
-    groups: list[tuple[int, list[Message]]] = []
-    for index, row in enumerate(rows):
-        with placed(index):
-            if not groups or not _joins(groups[-1][1][0], row):
-                groups.append((index, []))
-        groups[-1][1].append(row)
-    return groups
-
-
-def _joins(first: Message, row: Message) -> bool:
-    if rest := _rest(first):
-        return bool(dig(row.extras, _NAME, "part_of") == rest["id"])
-    return first.role == row.role == "tool" and not _rest(row)
-
-
-def _rest(row: Message) -> Json:
-    """All of an event but its parts, if this row is its first."""
-    return dict(dig(row.extras, _NAME, "fields", 0) or {})
-
-
-def _own_event(rows: list[Message]) -> Event:
-    event = _rest(rows[0])
-    event["author"] = event.pop("author_name")
-    if parts := [part for turn in gemini.encode(rows)["contents"] for part in turn["parts"]]:
-        event["content"] = event.get("content", {}) | {"parts": parts}
-    return Event.model_validate(event)
-
-
-def _foreign_parts(rows: list[Message], caller: list[Message]) -> list[Json]:
-    if rows[0].role == "tool":
-        turns = gemini.encode([*caller, *rows])["contents"]
-        return [part for turn in turns for part in turn["parts"] if "functionResponse" in part]
-    if rows[0].role in ("system", "developer"):
-        if not rows[0].is_summary:
-            return []  # An event cannot be an instruction, and an agent has its own.
-        rows = [rows[0].model_copy(update={"role": "user"})]
-    return [part for turn in gemini.encode(rows)["contents"] for part in turn["parts"]]
-
-
-def _foreign_event(row: Message, parts: list[Json], agent: str) -> Event:
-    return Event.model_validate(
-        {
-            "id": str(row.message_id),
-            "invocation_id": str(row.message_id),
-            "author": agent if row.role in ("assistant", "tool") else "user",
-            "timestamp": row.created_at / 1000,
-            "content": {"role": "model" if row.role == "assistant" else "user", "parts": parts},
-        }
-    )

@@ -7,8 +7,6 @@ Other events are copied to a session of their own. So are artifacts, as messages
 # ruff: noqa: E402
 
 import base64
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -46,6 +44,8 @@ from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.sessions import Session
 from google.genai.types import Blob, Content, Part
 
+from chatledger.integrations.adk_messages import digest, event_id
+
 __all__ = ["ChatLedgerArtifactService", "ChatLedgerMemoryService"]
 
 _MEMORIES, _FORGOTTEN, _ARTIFACTS = "adk_memory", "adk_forgotten", "adk_artifacts/"
@@ -54,10 +54,6 @@ _MOST_REFERENCES = 5
 _STORAGE = "chatledger_storage"
 _OF_USER = "user:"
 _BYTES = "application/octet-stream"
-
-
-def _digest(*names: object) -> str:
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
 
 
 class _Service:
@@ -96,7 +92,7 @@ class _Whose(NamedTuple):
 
     @property
     def label(self) -> Json:
-        return {_MEMORIES: _digest(self.app, self.user)}
+        return {_MEMORIES: digest(self.app, self.user)}
 
 
 class ChatLedgerMemoryService(_Service, BaseMemoryService):
@@ -164,19 +160,14 @@ def _text(event: Event) -> str:
 
 def _chat(view: Repository, whose: _Whose) -> tuple[int, dict[str, int]]:
     """The session service's session or 0, and the ids of its messages by those of their events."""
-    for key in filter(None, (whose.session, f"adk-{_digest(*whose)}")):
+    for key in filter(None, (whose.session, f"adk-{digest(*whose)}")):
         with suppress(NotFoundError, InvalidInputError):
             chat = view.get_session(key)
             if dig(view.get_state(key, "adk/claim"), "adk/claim", "address") == list(whose):
                 rows = view.list_messages(chat.session_id, include_compacted=True, load_media=False)
                 said = (row for row in reversed(rows) if row.text and row.role != "tool")
-                return chat.session_id, {_event_id(row): row.message_id for row in said}
+                return chat.session_id, {event_id(row): row.message_id for row in said}
     return 0, {}
-
-
-def _event_id(row: Message) -> str:
-    noted = row.extras.get("adk")
-    return str(dig(noted, "fields", 0, "id") or dig(noted, "part_of") or row.message_id)
 
 
 def _remember(
@@ -192,7 +183,7 @@ def _remember(
     others = (
         {} if chat and replace else {e.id: e for e in events if e.id not in stored and _text(e)}
     )
-    key = f"adk-memory-{_digest(*whose)}"
+    key = f"adk-memory-{digest(*whose)}"
     for session in filter(None, (chat, _own_session(view, key) if others else key)):
         with suppress(NotFoundError), _locked(view, session) as transaction:
             state = transaction.get_state(session, _MEMORIES, _FORGOTTEN)
@@ -299,11 +290,11 @@ class _File(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"adk-artifacts-{_digest(self.app, self.user, self.session)}"
+        return f"adk-artifacts-{digest(self.app, self.user, self.session)}"
 
     @property
     def prefix(self) -> str:
-        return f"{_ARTIFACTS}{_digest(self.name)}/"
+        return f"{_ARTIFACTS}{digest(self.name)}/"
 
     def state_name(self, version: int) -> str:
         return f"{self.prefix}{version:012}"
