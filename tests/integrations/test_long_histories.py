@@ -152,7 +152,7 @@ def test_a_version_that_comes_round_again_hides_no_redaction(adapter, chats, run
     cached = chats.update_session("s", touch=False)
     assert "'secret 0'" in repr(run(adapter.read()))
     chats.erase_owner() if remove == "erase" else chats.purge_session("s")
-    chats.import_file(backup)
+    chats.import_file(backup, format="chatledger")
     WRITES["redact"](chats)
     assert chats.get_session("s") == cached
     history = run(adapter.read())

@@ -1,6 +1,7 @@
 """The SDK's wrappers give the same over our session as over its own. They use private hooks."""
 
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from agents.extensions.memory import EncryptedSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message
 from cryptography.fernet import InvalidToken
 
-from chatledger import InvalidInputError
+from chatledger import ConflictError, InvalidInputError
 from chatledger.formats import openai_responses
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from tests.integrations.test_openai_agents import call, result
@@ -248,6 +249,7 @@ def test_the_servers_memory_of_a_removed_history_is_not_compacted(async_chats, r
         "s", session, client=client, should_trigger_compaction=lambda context: True
     )
     model = ScriptedModel([ModelStep([assistant_message("Hello.")], response_id="resp_1")])
-    run(Runner.run(Agent("bot", model=model), "Hi", session=wrapper, hooks=Meanwhile()))
+    with pytest.raises(ConflictError) if removal == "erased" else nullcontext():
+        run(Runner.run(Agent("bot", model=model), "Hi", session=wrapper, hooks=Meanwhile()))
     assert any("previous_response_id" in request for request in requests) == (not removal)
     assert "q0" not in str(run(session.get_items()))

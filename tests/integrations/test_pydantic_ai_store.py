@@ -271,7 +271,7 @@ def test_a_turn_costs_four_reads_and_one_append(traced, run):
     run(say(store, "s", "q", "a"))
     calls()
     run(say(store, "s", "q", "a"))
-    assert calls() == ["get_session", "get_state", "list_messages", "get_session", "append"]
+    assert calls() == ["_get_edition", "get_state", "list_messages", "_get_edition", "append"]
 
 
 @pytest.mark.parametrize("remove", ["erase_owner", "delete_session", "clear_messages"])

@@ -9,7 +9,7 @@ The names all start with `langgraph/`:
     r/<hash>                              a chunk of a long list of message ids
     e/<message id>                        the LangChain id of a row that revises an earlier one
     imported                              set where the `inherited` rows are originals, not copies
-    line                                  the next id, and the ids on the line
+    line                                  the next id, the ids on the line, and a trail of writes
     redacted                              the id of each redacted row, with its LangChain id
 
 The first four are `Packed`: serialized, with a marker in the place of each message. A marker is a

@@ -120,7 +120,7 @@ async def awaited(
 
 # Long histories
 
-SHORTEST_REMEMBERED = 50  # A history of fewer messages is read sooner than it is checked.
+LONG = 50  # A history of fewer messages is read sooner than it is checked.
 
 
 def edition_of(repository: Repository, session: int | str) -> tuple[Session, int]:
@@ -174,8 +174,11 @@ def remembered(
     known: _Known | None = memory.get(name)
     rows: list[Message] = []
     try:
-        with suppress(NotFoundError):
-            rows = repository.list_messages(session, after=known.after) if known else []
+        if known:
+            with suppress(NotFoundError):
+                rows = repository.list_messages(session, after=known.after)
+        elif len(rows := repository.list_messages(session, limit=LONG)) < LONG:
+            return convert(rows)
         # After those rows, so that it vouches for them too; and before any that are to be kept.
         found, edition = edition_of(repository, session)
     except NotFoundError:
@@ -185,8 +188,7 @@ def remembered(
         memory.put(name, None)
         known, rows = _Known(found.session_id, edition), repository.list_messages(found.session_id)
     values = convert(rows)
-    is_long = known.chunks or len(rows) >= SHORTEST_REMEMBERED
-    if is_long and (kept := _extended(known, rows, values, convert)).chunks:
+    if (kept := _extended(known, rows, values, convert)).chunks:
         memory.put(name, kept, kept.size)
     return [value for chunk in known.chunks for value in pickle.loads(chunk)] + values
 

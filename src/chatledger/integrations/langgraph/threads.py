@@ -56,6 +56,7 @@ from chatledger.integrations.langgraph.versions import RUNTIME
 L = TypeVar("L")
 
 _ATTEMPTS = 30
+_TRAIL = 32
 _RUN = "__pregel_chatledger_run"  # LangGraph keeps such keys out of metadata and streams.
 _OVERHEAD = 1500  # About the bytes that a message's objects take beyond its text.
 
@@ -68,12 +69,14 @@ class Line:
     the checkpoint under which it was first seen. Calls arrive out of order, so they are placed by
     checkpoint ids, which rise.
 
+    `trail` has a token for each of the savers' latest writes.
     `redacted` has the LangChain id of each row that was redacted, on the line or not.
     """
 
     next_id: int
     shown: list[int]
     conversation: list[int]
+    trail: list[str]
     redacted: dict[int, str | None]
     checkpoint: str = ""
     pending: dict[int, str] = field(default_factory=dict)
@@ -86,7 +89,6 @@ class Memory:
     session_id: int = 0
     edition: int = 0
     version: int = 0
-    newest: tuple[int, int] = (0, 0)  # The id and time of the last row that was read or written.
     line: Line | None = None
     messages: dict[int, BaseMessage | None] = field(default_factory=dict)  # None: deleted.
     by_name: dict[str, list[int]] = field(default_factory=dict)
@@ -104,9 +106,6 @@ class Memory:
         self.messages[message_id] = message
         self.by_name.setdefault(_name(message), []).append(message_id)
         self.size += _OVERHEAD + _size(vars(message))
-
-    def meet(self, rows: Iterable[Message]) -> None:
-        self.newest = max([self.newest, *((row.message_id, row.created_at) for row in rows)])
 
     def keep_values(self, values: dict[str, bytes | None]) -> None:
         self.size += _size(values) - _size(self.values)
@@ -278,19 +277,15 @@ class Thread:
         if not session:
             memory.reset()
             return False
-        is_unedited = (session.session_id, edition) == (memory.session_id, memory.edition)
-        if not (is_unedited and (session.version == memory.version or self._has_newest())):
-            memory.reset(session.session_id, edition, session.version)
-        elif session.version != memory.version:  # It has only been appended to.
-            memory.version, memory.line = session.version, None
+        if (session.session_id, edition) == (memory.session_id, memory.edition):
+            if session.version == memory.version:
+                return True
+            # It has only been appended to, unless the database has lost writes, as in a failover.
+            known, memory.version, memory.line = memory.line, session.version, None
+            if known and known.trail and known.trail[-1] in self.line.trail:
+                return True
+        memory.reset(session.session_id, edition, session.version)
         return True
-
-    def _has_newest(self) -> bool:
-        """If the database has lost appends, as in a failover, their ids may name others by now."""
-        message_id, time = self.memory.newest
-        ids = [message_id] if message_id else []
-        rows = self.repository.get_messages(self.memory.session_id, ids, load_media=False)
-        return [row.created_at for row in rows] == [time]
 
     def state(self, names: Iterable[str]) -> dict[str, Any]:
         names = list(names)
@@ -310,9 +305,10 @@ class Thread:
         if self.memory.line is None:
             # The saver numbers its messages, so that one write holds them and what refers to them.
             stored = self.state([LINE, REDACTED])
-            next_id, folded, *_ = stored.get(LINE, [1 + secrets.randbits(52), []])
+            next_id, folded, *_, trail = stored.get(LINE, [1 + secrets.randbits(52), [], []])
             [shown] = self.unfolded([folded])
-            self.memory.line = Line(next_id, shown, list(shown), dict(stored.get(REDACTED, ())))
+            redacted = dict(stored.get(REDACTED, ()))
+            self.memory.line = Line(next_id, shown, list(shown), trail, redacted)
         return self.memory.line
 
     def unfolded(self, lists: Sequence[Folded]) -> list[list[int]]:
@@ -330,7 +326,6 @@ class Thread:
             self.memory.messages.update(dict.fromkeys(unknown - self.memory.messages.keys()))
 
     def remember(self, rows: Sequence[Message]) -> None:
-        self.memory.meet(rows)
         shells = self.state(f"{SHELLS}{row.message_id}" for row in rows if has_shell(row))
         for row, message in zip(rows, encode(rows), strict=True):
             shell = shells.get(f"{SHELLS}{row.message_id}")
@@ -520,8 +515,8 @@ class Change:
             state = self._state_with_line(self._thread.line.shown + new)
             # Another process may have stored the same messages under these ids. That must be a
             # conflict: taken for a repeat, this write would lose its state.
-            note(self._drafts[0], write=secrets.token_hex(4))
-            stored = repository.append(
+            note(self._drafts[0], write=self._thread.line.trail[-1])
+            repository.append(
                 memory.session_id,
                 *self._drafts,
                 state=state,
@@ -529,7 +524,6 @@ class Change:
                 expected_version=memory.version,
             )
             memory.version += 1
-            memory.meet(stored)
         if invocation := self._thread.invocation:
             invocation.replies += self._replies
             for row, message in self._recognised:
@@ -579,7 +573,8 @@ class Change:
     def _state_with_line(self, shown: list[int]) -> dict[str, Any]:
         """Take the state that waits to be written, with this as the record of the line."""
         line = self._thread.line
-        line.shown, self._state[LINE] = shown, [line.next_id, self._folded(shown)]
+        line.shown, line.trail = shown, [*line.trail, secrets.token_hex(4)][-_TRAIL:]
+        self._state[LINE] = [line.next_id, self._folded(shown), line.trail]
         state, self._state = self._state, {}
         return state
 
