@@ -12,6 +12,7 @@ from time import perf_counter
 
 from benchmarks import (
     chart,
+    conversation_stores,
     encryption,
     following,
     growth,
@@ -34,6 +35,7 @@ from benchmarks.timing import Table
 # They run in this order: `search` comes after `growth`, as it indexes the table that they share.
 SECTIONS = {
     "peers": peers,
+    "adapters": conversation_stores,
     "growth": growth,
     "turns": turns,
     "loop": loop,

@@ -125,6 +125,7 @@ class ChatLedgerOnPsycopg(ChatLedger):
 class ChatLedgerForAgents(ChatLedger):
     name = "ChatLedgerSession"
     modes = ("async",)
+    note = "`ChatLedgerSession` loads a session that it has cached; `adapters` has the cold case."
 
     async def chat(self) -> Chat:
         from chatledger.integrations.openai_agents import ChatLedgerSession
@@ -168,22 +169,25 @@ class AgentsSQLite(Contender):
         return await asyncio.to_thread(lambda: connection().execute(sql).fetchone()[0])
 
 
-def _agents_chat(session: Any) -> Chat:
-    def item(message: ChatMessage) -> dict[str, Any]:
-        text = message.content
-        if message.role == "user":
-            return {"role": "user", "content": text}
-        if message.role == "tool":
-            return {"type": "function_call_output", "call_id": message.tool_call_id, "output": text}
-        output = {"id": uuid.uuid4().hex, "status": "completed"}
-        if message.tool_calls:
-            [call] = message.tool_calls
-            called = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-            return {**output, "type": "function_call", **called}
-        content = [{"type": "output_text", "text": text, "annotations": []}]
-        return {**output, "type": "message", "role": "assistant", "content": content}
+def agents_item(message: ChatMessage) -> dict[str, Any]:
+    text = message.content
+    if message.role == "user":
+        return {"role": "user", "content": text}
+    if message.role == "tool":
+        return {"type": "function_call_output", "call_id": message.tool_call_id, "output": text}
+    output = {"id": uuid.uuid4().hex, "status": "completed"}
+    if message.tool_calls:
+        [call] = message.tool_calls
+        called = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
+        return {**output, "type": "function_call", **called}
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {**output, "type": "message", "role": "assistant", "content": content}
 
-    return Chat(lambda messages: list(map(item, messages)), session.add_items, session.get_items)
+
+def _agents_chat(session: Any) -> Chat:
+    return Chat(
+        lambda messages: list(map(agents_item, messages)), session.add_items, session.get_items
+    )
 
 
 class LangChainSQL(Contender):

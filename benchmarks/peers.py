@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from benchmarks import bare, conversation_stores
+from benchmarks import bare
 from benchmarks import contenders as stores
 from benchmarks.contenders import Chat, Contender
 from benchmarks.conversation import conversation
@@ -31,7 +31,6 @@ PEERS = {
     "langchain": Peer([stores.LangChainSQL], (0.5, 0.5, 0.2, 0.5)),
     "langchain-postgres": Peer([stores.LangChainPostgres], (1.1, 1, 1, 1)),
     "adk": Peer([stores.ADK], (0.5, 0.5, 0.2, 0.5)),
-    "pydantic-ai": Peer([], ()),  # Its stores have other calls, and a table of their own.
     "bare": Peer([bare.Sqlite3, bare.Aiosqlite, bare.Psycopg, bare.Asyncpg], (2.5, 2, 3, None)),
 }
 
@@ -69,8 +68,6 @@ async def run(
                 _ratios(match, {column: times[column] for column in shown}) for match in matches
             ]
             yield Table(f"{backend}, {mode}: ratios", ["ours ÷ theirs", *shown.values()], rows)
-    if "pydantic-ai" in peers and "async" in modes:
-        yield await conversation_stores.run(lab)
     header = ["database", "mode", "store", "driver", "read from its connection"]
     method = (
         "Each store has its own database, its default settings and a session object made ahead."

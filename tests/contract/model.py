@@ -178,6 +178,10 @@ class Model:
         self._chat(key).visible(index).text = text
         self.update_session(key, touch)
 
+    def edit_after_restore(self, key, index, text):
+        self.update_message(key, index, text, touch=False)
+        self.chats[key].written_at = self.clock.now
+
     def set_message_deleted(self, key, index, deleted):
         chat = self._chat(key)
         entry = chat.everything[index]

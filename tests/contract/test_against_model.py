@@ -1,5 +1,6 @@
 """Random sequences of operations must leave the store and `Model` agreeing, errors included."""
 
+import io
 import os
 import random
 import uuid
@@ -10,7 +11,8 @@ from functools import partial
 
 import pytest
 
-from chatledger import ChatLedgerError, Message, ToolCall
+from chatledger import ChatLedgerError, Message, NotFoundError, ToolCall
+from chatledger.integrations import kit
 from tests.contract.model import PRICE, Chat, Entry
 from tests.contract.model_runs import SILENCE, ModelWithRuns
 
@@ -20,13 +22,16 @@ KEYS = ["a", "b", "c"]
 
 
 @pytest.fixture(params=["general", "indexed"])
-def whole(request, connect, backend, upgraded_url):
-    """A repository that prices replies, once without the full-text index and once with it."""
+def wholes(request, connect, backend, upgraded_url):
+    """Two repositories that price replies, once without the full-text index and once with it."""
     url = upgraded_url(backend, request.param)
-    whole = connect(url, price=lambda message: PRICE if message.role == "assistant" else None)
+    wholes = [
+        connect(url, price=lambda message: PRICE if message.role == "assistant" else None)
+        for _ in range(2)
+    ]
     if request.param == "indexed":
-        whole.enable_search_index()
-    return whole
+        wholes[0].enable_search_index()
+    return wholes
 
 
 def message_of(entry):
@@ -50,6 +55,65 @@ def stream(repo, key, entry):
 def move_and_return(whole, owner, key, new_key):
     whole.move_session(key, from_owner=owner, to_owner=f"{owner}/guest")
     whole.move_session(key, from_owner=f"{owner}/guest", to_owner=owner, key=new_key)
+
+
+class Caches:
+    """Reads through what each repository remembers. `hits` counts those that spared some rows."""
+
+    def __init__(self, repos):
+        self.repos, self.hits = repos, 0
+
+    def read(self, repo, key):
+        sizes = []
+
+        def convert(rows):
+            sizes.append(len(rows))
+            return [{"text": row.text, "calls": row.tool_calls} for row in rows]
+
+        def remembered(repository):
+            return kit.remembered(repository, key, "model", convert)
+
+        found = repo.run_sync(remembered) if hasattr(repo, "run_sync") else remembered(repo)
+        self.hits += sizes[0] < len(found)
+        said = [(one["text"], [call.approval for call in one["calls"]]) for one in found]
+        for one in found:  # No later reader may see this.
+            one.clear()
+        return said
+
+    def fill(self, key):
+        for repo in self.repos:
+            self.read(repo, key)
+            repo.get_context(key, max_tokens=10_000)
+
+    def edit_after_restore(self, repo, key, id, text):
+        """The session comes to one version twice, with another text the second time."""
+        repo.export_file(backup := io.BytesIO(), format="chatledger", sessions=[key])
+        repo.update_message(key, id, content="lost", touch=False)
+        self.fill(key)
+        repo.purge_session(key)
+        repo.import_file(io.BytesIO(backup.getvalue()), format="chatledger")
+        repo.update_message(key, id, content=text, touch=False)
+
+    def edit_after_rollback(self, repo, key, id, text):
+        with suppress(KeyError), repo.transaction() as transaction:
+            transaction.update_message(key, id, content="lost", touch=False)
+            self.read(transaction, key)
+            transaction.get_context(key, max_tokens=10_000)
+            raise KeyError
+        repo.update_message(key, id, content=text, touch=False)
+
+    def assert_current(self, key, chat, rng):
+        """Each repository sits out some steps, so that several writes lie between its reads."""
+        budget = rng.choice([150, 10_000])
+        with self.repos[0].transaction() as uncached:
+            context = uncached.get_context(key, max_tokens=budget)
+        for repo in (repo for repo in self.repos if rng.random() < 0.7):
+            expected = [(entry.text, [entry.approval] * bool(entry.call)) for entry in chat.active]
+            assert self.read(repo, key) == expected
+            found = repo.get_context(key, max_tokens=budget)
+            assert found == context
+            for message in found.messages:
+                message.content = "changed by a caller"
 
 
 class Workers:
@@ -155,7 +219,7 @@ def run_steps(rng, repo, model, workers, key, text, flag):
     return steps
 
 
-def choose_step(rng, whole, repo, model, workers):
+def choose_step(rng, whole, repo, model, workers, caches):
     """One operation, as a call on the store and a call on the model."""
     key, other, text = rng.choice(KEYS), rng.choice(KEYS), " ".join(rng.sample(WORDS, 2))
     role, flag = rng.choice(["system", "user", "assistant"]), rng.random() < 0.6
@@ -213,6 +277,12 @@ def choose_step(rng, whole, repo, model, workers):
                 (model.fork_session, key, index, other),
             ),
         ]
+        edit = repo, key, id, text
+        rolled_back = partial(caches.edit_after_rollback, *edit)
+        steps.append((1, rolled_back, (model.update_message, key, index, text, False)))
+        if not any(run.status == "running" for run in chat.runs):  # A restore would end it.
+            restored = partial(caches.edit_after_restore, *edit)
+            steps.append((3, restored, (model.edit_after_restore, key, index, text)))
         # Which summaries of other lines go with it is left to test_redaction.py.
         reached = (each for each, _ in model.with_copies(chat, chosen))
         if not (chosen.is_summary or any(c.branched and c.compactions for c in reached)):
@@ -300,7 +370,7 @@ def assert_turns(repo, key, chat):
     assert [[message.message_id for message in turn.messages] for turn in listed] == turns[-2:]
 
 
-def assert_agreement(repo, model, rng):
+def assert_agreement(repo, model, caches, rng):
     word = rng.choice(WORDS)
     live = {key: chat for key, chat in model.chats.items() if not chat.deleted_at}
     for key, chat in live.items():
@@ -319,6 +389,9 @@ def assert_agreement(repo, model, rng):
         assert_covered(repo.list_messages(key, include_compacted=True))
         assert_variants(repo, key, chat, rng)
         assert_turns(repo, key, chat)
+        caches.assert_current(key, chat, rng)
+    for key in sorted(set(KEYS) - live.keys()):
+        assert error_of(partial(caches.read, rng.choice(caches.repos), key)) is NotFoundError
     hits = repo.search(word, limit=500, roles=["user", "assistant", "system"]).items
     assert sorted((h.session.key, h.message.text, h.aside) for h in hits) == model.search(word)
     totals = [total for total in repo.usage(by="model") if total.model != "cut"]
@@ -326,14 +399,26 @@ def assert_agreement(repo, model, rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_store_agrees_with_the_model(whole, clock, connect, limit, seed):
+def test_the_store_agrees_with_the_model(wholes, clock, connect, limit, seed):
     # Only the steps move a run: its worker neither gives signs of life nor looks for a stop.
     limit(silence_ms=SILENCE, sign_of_life_seconds=1e6, run_poll_seconds=1e6, stop_seconds=0)
-    repo = whole.for_owner(f"owner-{uuid.uuid4().hex[:12]}")
+    limit(long_history=1)
+    owner = f"owner-{uuid.uuid4().hex[:12]}"
+    caches = Caches([whole.for_owner(owner) for whole in wholes])
     rng, model = random.Random(seed * 2 + connect.is_async), ModelWithRuns(clock)
+    repo = caches.repos[0]
+    repo.create_session(key="a")
+    model.create_session("a")
+    for role in ["user", "assistant"] * 3:  # Only whole turns are cached.
+        repo.append("a", message_of(entry := Entry("red fox", role)))
+        model.append("a", entry)
+    caches.fill("a")
     with closing(Workers(model)) as workers:
         for _ in range(120):
+            assert_agreement(repo, model, caches, rng)
             clock.now += rng.randrange(2)
-            real, expected = choose_step(rng, whole, repo, model, workers)
+            whole, repo = rng.choice(list(zip(wholes, caches.repos, strict=True)))
+            real, expected = choose_step(rng, whole, repo, model, workers, caches)
             assert error_of(real) == error_of(expected), expected
-            assert_agreement(repo, model, rng)
+        assert_agreement(repo, model, caches, rng)
+    assert caches.hits

@@ -82,15 +82,8 @@ class RunReport:
 
     async def spend(self, run: Run, usage: Usage, model: str = "") -> None:
         """Count a call that leaves no message. Deleting the session meanwhile does not dodge it."""
-
-        def record(view: Repository) -> None:
-            try:
-                view.record_usage(usage, model=model, session=self._session, run=run)
-            except NotFoundError:
-                view.record_usage(usage, model=model, name=run.name)
-
         if usage.total_tokens or usage.cost:
-            await self._kept(record)
+            await self._kept(lambda view: view.record_usage(usage, model=model, run=run))
 
     async def end(
         self,
