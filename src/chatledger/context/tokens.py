@@ -76,7 +76,8 @@ def _text(text: str) -> int:
     eighths = int.from_bytes(encoded.translate(_WEIGHTS)).bit_count()
     # A space ahead of a digit is a token of its own, and so is a letter that stands alone.
     classes = encoded.translate(_CLASSES)
-    return (eighths + 7 * classes.count(b" 0") + 8 * classes.count(b" a ") + 7) // 8
+    numbers = classes.count(b" 0") if b"0" in classes else 0
+    return (eighths + 7 * numbers + 8 * classes.count(b" a ") + 7) // 8
 
 
 def _part(part: ContentPart) -> int:

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from chatledger.context.blocks import (
     Block,
+    has_thinking,
     in_order,
     to_blocks,
     without_stale_thinking,
@@ -25,6 +26,8 @@ from chatledger.models import ChatMessage
 from chatledger.models.messages import INSTRUCTION_ROLES
 
 _SHORTEST_RESULT = 32  # Tokens.
+# Tokens and bytes, by a message's id(). Holding the message keeps that id from being reused.
+Measures = dict[int, tuple[ChatMessage, int, int]]
 
 
 def split_head(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
@@ -106,8 +109,7 @@ class Window:
     gives_way: bool = False  # Whether a latest round that is too large shrinks or goes.
     instructions: str = ""
     filled: float = field(default=0, init=False)  # The share of the budget that too few rows took.
-    # Keyed by id(); holding the message keeps that id from being reused.
-    _measured: dict[int, tuple[ChatMessage, int, int]] = field(default_factory=dict, init=False)
+    measures: Measures = field(default_factory=dict, init=False)
 
     def of_whole(self, entries: Sequence[Entry], edited_through: int = 0) -> Context:
         """The context of a session, given all its active messages."""
@@ -161,7 +163,7 @@ class Window:
         )
         for index in range(len(blocks), 0, -1):
             for _, message in blocks[index - 1].messages:
-                _, its_tokens, its_size = self._measured.get(id(message)) or self._measure(message)
+                _, its_tokens, its_size = self.measures.get(id(message)) or self._measure(message)
                 tokens, count, size = tokens - its_tokens, count - 1, size - its_size
             if tokens < 0 or count < 0 or size < 0:
                 return index
@@ -169,7 +171,7 @@ class Window:
 
     def assume(self, stand_in: ChatMessage, tokens: int, size: int) -> None:
         """Take a message that has not been read to cost this much, which is the least it can."""
-        self._measured[id(stand_in)] = stand_in, tokens, size
+        self.measures[id(stand_in)] = stand_in, tokens, size
 
     def _cut(self, head: Sequence[Entry], blocks: list[Block]) -> Context:
         """Keep the latest whole turns or, if not even one fits, its prompt and latest rounds."""
@@ -243,16 +245,18 @@ class Window:
 
     def _detached(self, blocks: list[Block]) -> list[Block]:
         """The blocks as they are sent when the history before them is not the stored one."""
-        return blocks if self.thinking == "keep" else [without_thinking(b) for b in blocks]
+        if self.thinking == "keep" or not has_thinking(m for b in blocks for _, m in b.messages):
+            return blocks
+        return [without_thinking(block) for block in blocks]
 
     def _measure(self, message: ChatMessage) -> tuple[ChatMessage, int, int]:
         size = 0 if self.max_bytes is None else len(to_json(message))
-        measured = self._measured[id(message)] = message, self.count_tokens(message), size
+        measured = self.measures[id(message)] = message, self.count_tokens(message), size
         return measured
 
     def _size(self, blocks: Sequence[Block]) -> tuple[int, int, int]:
         """Tokens, messages and bytes."""
-        known = self._measured.get
+        known = self.measures.get
         each = [known(id(m)) or self._measure(m) for block in blocks for _, m in block.messages]
         return sum(map(itemgetter(1), each)), len(each), sum(map(itemgetter(2), each))
 

@@ -137,27 +137,24 @@ def checked(adapter: TypeAdapter[T], value: object, name: str) -> T:
 
 V = TypeVar("V", bound=BaseModel)
 
-_new = object.__new__
+_new, _set = object.__new__, object.__setattr__
 _ALL_FIELDS: dict[type, set[str]] = {}
 
 
 def trusted(kind: type[V], fields: dict[str, Any], **state: Any) -> V:
     """A `kind` that takes `fields`, which must name all its fields, as they are.
 
-    It is built as unpickling builds it, several times quicker than by `model_construct`. `state`
+    It sets what unpickling sets, several times quicker than `model_construct` does. `state`
     has pydantic's other attributes, such as `__pydantic_extra__`, where they are not the usual.
     """
     given = _ALL_FIELDS.get(kind) or _ALL_FIELDS.setdefault(kind, set(fields))
     value = _new(kind)
-    value.__setstate__(
-        {
-            "__dict__": fields,
-            "__pydantic_fields_set__": given.copy(),
-            "__pydantic_extra__": None,
-            "__pydantic_private__": None,
-            **state,
-        }
-    )
+    _set(value, "__dict__", fields)
+    _set(value, "__pydantic_fields_set__", given.copy())
+    _set(value, "__pydantic_extra__", None)
+    _set(value, "__pydantic_private__", None)
+    for name in state:
+        _set(value, name, state[name])
     return value
 
 

@@ -1,12 +1,13 @@
 """Reading as much of a session as its context needs.
 
-Sizes come first. A large message is read only once it is to be sent, and only what will be.
+Sizes come first. A large message is read only once it is to be sent, and only what will be. The
+rows of a long session are remembered, so that the next turn reads, builds and counts only the new.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, reduce
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import add
 from typing import Annotated, Any, NamedTuple
 
@@ -36,14 +37,14 @@ from chatledger.context.blocks import has_thinking
 from chatledger.context.tokens import least_tokens
 from chatledger.context.trimming import KEPT_PER_TOKEN, Horizon, Trimming
 from chatledger.context.values import CountTokens, Entry, Thinking, Unanswered
-from chatledger.context.window import Window, split_head
-from chatledger.db.schema import AsText, ByteLength, forcing_index, messages
+from chatledger.context.window import Measures, Window, split_head
+from chatledger.db.schema import AsText, ByteLength, forcing_index, messages, sessions
 from chatledger.db.scope import Scope
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import LimitError
 from chatledger.formats.shared.notes import unpin
 from chatledger.models import ChatMessage, Message, Usage
-from chatledger.models.messages import MAX_INT64, Int64, has_references, has_usage, trusted
+from chatledger.models.messages import MAX_INT64, Int64, copied, has_references, has_usage, trusted
 from chatledger.models.messages import Text as Prose
 from chatledger.store.conditions import (
     UNARCHIVED,
@@ -55,7 +56,7 @@ from chatledger.store.conditions import (
 )
 from chatledger.store.methods import BaseRepository, SessionRef, reads
 from chatledger.store.rows import fetch, select_messages, select_page, to_fields
-from chatledger.store.sessions import find_session
+from chatledger.store.sessions import find_session, is_session
 
 _GROWTH = 3
 _MARGIN = 1.3  # How much more is read than the rows so far suggest.
@@ -64,6 +65,7 @@ _LARGEST_FIRST_READ = 2000
 # A read takes a message's fields unasked if they are within its share of these bytes.
 _UNASKED_BYTES = 256 * 1024
 _LEAST_SHARE, _LARGEST_SHARE = 1024, 16 * 1024
+REMEMBERED_ROWS = 16  # Fewer are read about as soon as they are checked and copied.
 
 
 class Sized(NamedTuple):
@@ -74,11 +76,25 @@ class Sized(NamedTuple):
 
     entry: Entry
     session_id: int
+    created_at: int
+    is_whole: bool
     content: int = 0
     parts: int = 0
     rest: int = 0
-    is_whole: bool = True
     summary_at: int | None = None  # With the oldest rows: where the latest server's summary is.
+    edition: int | None = None  # With the newest: the session's.
+
+
+class Ends(NamedTuple):
+    """The `size` newest rows of a session, or all if fewer, and what `_oldest` found.
+
+    Those that are remembered are never changed, and no caller gets their messages.
+    """
+
+    size: int
+    newest: list[Sized]
+    oldest: list[Sized]
+    measures: Measures
 
 
 class ContextMethods(BaseRepository):
@@ -113,14 +129,19 @@ class ContextMethods(BaseRepository):
         messages at a time, which spares prompt caches. `thinking="auto"` removes Anthropic thinking
         whose prefix has changed.
         """
-        scope = self._scope
-        trimming = Trimming(max_bytes, keep_media, max_result_tokens, count_tokens, step)
-        limits = max_tokens, max_messages, count_tokens, unanswered, thinking, step, max_bytes
+        scope, memory = self._scope, self._store.database.memory
+        size = _first_read(max_tokens, max_messages, max_bytes)
+        is_estimate = count_tokens is estimate_tokens
+        count = count_tokens if is_estimate else lambda message: count_tokens(_own(message))
+        trimming = Trimming(max_bytes, keep_media, max_result_tokens, count, step)
+        limits = max_tokens, max_messages, count, unanswered, thinking, step, max_bytes
         window = Window(*limits, gives_way=trimming.is_asked, instructions=instructions)
         reader = Reader(scope, window, trimming)
-        size = _first_read(max_tokens, max_messages, max_bytes)
         sends_all = size == MAX_INT64 and not trimming.is_asked
-        query = newest(isinstance(session, str), not sends_all)
+        # What the host's transaction sees may yet be rolled back.
+        remembers = not (sends_all or self._store.joined)
+        name = Ends, scope.owner, session, size, is_estimate, max_bytes is None
+        known: Ends | None = memory.get(name) if remembers else None
 
         def of_whole(entries: list[Entry], _: int) -> Context:
             edited = 0
@@ -136,19 +157,25 @@ class ContextMethods(BaseRepository):
         # Each pass starts afresh and reads the newest rows first. So a write between two statements
         # shows in the later one: as a summary that overlaps those rows, or as an edit mark.
         while True:
+            size = known.size if known else size
             light = max(_LEAST_SHARE, min(_UNASKED_BYTES // size, _LARGEST_SHARE))
-            rows = fetch_sized(
-                scope, query, None if sends_all else light, session=session, size=size
-            )[::-1]
-            if len(rows) < size:
+            ends = _newest(scope, session, size, None if sends_all else light, known)
+            window.measures.update(ends.measures if is_estimate else ())
+            if len(rows := ends.newest) < size:
                 context = reader.settle([], rows, of_whole)
             else:
-                first = _oldest(scope, session, rows, light)
+                first = ends.oldest or _oldest(scope, session, rows, light)
+                ends = ends._replace(oldest=first)
                 context = reader.settle(first, rows, of_ends) if first else None
             if context:
-                return context
+                break
             growth = min(_GROWTH, _MARGIN / window.filled) if window.filled else _GROWTH
-            size = min(int(size * growth) + 8, MAX_INT64)
+            size, known = min(int(size * growth) + 8, MAX_INT64), None
+        if not remembers or len(rows) < REMEMBERED_ROWS:
+            memory.put(name, None)
+            return context
+        memory.put(name, *off_the_loop(len(rows), _to_remember, ends, window.measures))
+        return replace(context, messages=off_the_loop(len(rows), list, map(_own, context.messages)))
 
 
 def _first_read(max_tokens: int | None, max_messages: int | None, max_bytes: int | None) -> int:
@@ -161,12 +188,63 @@ def _first_read(max_tokens: int | None, max_messages: int | None, max_bytes: int
     return min(sizes)
 
 
+def _newest(
+    scope: Scope, session: int | str, size: int, light: int | None, known: Ends | None
+) -> Ends:
+    """One statement, which skips the `known` rows if the session has had only appends since."""
+    query = newest(isinstance(session, str), light is not None)
+    last = known.newest[-1] if known else None
+    since = {"edition": last.edition, "start": last.entry.position} if last else _NOTHING_KNOWN
+    rows = fetch_sized(scope, query, light, session=session, size=size, **since)[::-1]
+    if not (known and last) or (rows and rows[0].edition != last.edition):
+        return Ends(size, rows, [], {})
+    # A failover or a snapshot may have undone appends, so the last known row is read again.
+    is_continued = rows and (rows[0].entry, rows[0].created_at) == (last.entry, last.created_at)
+    rows = known.newest + rows[1:]
+    if not is_continued or (known.oldest and len(rows) < size):
+        return _newest(scope, session, size, light, None)
+    passed, rows = [row.entry.message for row in rows[:-size]], rows[-size:]
+    lacks_prompt = _lacks_prompt(rows)
+    has_new_landmark = lacks_prompt != _lacks_prompt(known.newest) or any(
+        message.holds_summary or (lacks_prompt and message.role == "user") for message in passed
+    )
+    return Ends(size, rows, [] if has_new_landmark else known.oldest, known.measures)
+
+
+_NOTHING_KNOWN = {"edition": -1, "start": 0}
+
+
+def _to_remember(ends: Ends, measures: Measures) -> tuple[Ends | None, int]:
+    """The rows ahead of any reply in progress, whose end is no new edition, and their bytes."""
+    rows = list(takewhile(lambda row: row.entry.status != "streaming", ends.newest))
+    kept: Measures = {}
+    size = 0
+    for row in ends.oldest + rows:
+        message, stored = row.entry.message, row.entry.size
+        if measure := measures.get(id(message)):
+            kept[id(message)] = measure
+        held = stored if row.is_whole or message.holds_summary else min(stored, 5 * _LARGEST_SHARE)
+        size += 2000 + 4 * held  # One emoji makes each character of a text take four bytes.
+    return Ends(ends.size, rows, ends.oldest, kept) if rows else None, size
+
+
+def _own(message: ChatMessage) -> ChatMessage:
+    """A copy that shares nothing with a remembered message."""
+    if message.parts or message.tool_calls or message.extras or message.usage:
+        return trusted(ChatMessage, copied(message.__dict__))
+    return trusted(ChatMessage, {**message.__dict__, "parts": [], "tool_calls": [], "extras": {}})
+
+
+def _lacks_prompt(rows: list[Sized]) -> bool:
+    asked = (row for row in rows if row.entry.message.role == "user")
+    return not any(row.entry.message.text.strip() or not row.is_whole for row in asked)
+
+
 def _oldest(scope: Scope, session: int | str, rows: list[Sized], light: int) -> list[Sized]:
     """What `Window.of_ends` needs from before the newest `rows`; nothing if the two ends meet."""
     by_key, end = isinstance(session, str), rows[0].entry.position
     later = []
-    asked = (row for row in rows if row.entry.message.role == "user")
-    if not any(row.entry.message.text.strip() or not row.is_whole for row in asked):
+    if _lacks_prompt(rows):
         later = fetch_sized(
             scope, latest_before(by_key, "user"), light, session=session, end=end, size=1
         )
@@ -371,6 +449,8 @@ _EMPTY: ColumnElement[str] = literal_column("''")
 _LIGHT = Unplanned(bindparam("light", type_=BigInteger))
 _COUNTS = tuple(Usage.model_fields)
 _BODY = tuple(ChatMessage.model_fields)
+_NO_SIZES = 0, 0, 0, None, None
+_NULL: ColumnElement[Any] = literal_column("NULL")
 _CHUNK = 100
 _OTHERS = "reasoning_content", "tool_calls", "extras"
 _LOOKUP_SIZE = 1000
@@ -391,18 +471,17 @@ def _sized(rows: Sequence[Sequence[Any]], light: int | None, scope: Scope) -> li
     # which stop every thread, grow with the objects that are alive.
     for start in range(0, len(rows), _CHUNK):
         chunk = rows[start : start + _CHUNK]
-        found = to_fields(scope, chunk if light is None else [row[:-4] for row in chunk])
+        found = to_fields(scope, chunk if light is None else [row[:-5] for row in chunk])
         for fields, row in zip(found, chunk, strict=True):
-            content, parts, rest, summary_at = (0, 0, 0, None) if light is None else row[-4:]
+            content, parts, rest, _, _ = measured = _NO_SIZES if light is None else row[-5:]
             entry = _to_entry(fields, content + parts + rest)
             is_whole = (
                 (light is None or (content <= light and parts <= light and rest <= light))
                 and fields["status"] != "streaming"
                 and not ((parts or rest or light is None) and has_references(entry.message))
             )
-            sized.append(
-                Sized(entry, fields["session_id"], content, parts, rest, is_whole, summary_at)
-            )
+            names = fields["session_id"], fields["created_at"]
+            sized.append(Sized._make((entry, *names, is_whole, *measured)))
     return sized
 
 
@@ -426,7 +505,11 @@ def _text(name: str) -> ColumnElement[Any]:
     return AsText(_c[name]) if is_json else type_coerce(_c[name], NullType())
 
 
-def _with_sizes(listing: Select[Any], summary_at: ColumnElement[Any] | None = None) -> Select[Any]:
+def _with_sizes(
+    listing: Select[Any],
+    summary_at: ColumnElement[Any] = _NULL,
+    edition: ColumnElement[Any] = _NULL,
+) -> Select[Any]:
     light = {
         name: case((ByteLength(_c[name]) <= _LIGHT, _text(name)), else_=_EMPTY)
         for name in ("content", "parts", *_OTHERS)
@@ -440,15 +523,25 @@ def _with_sizes(listing: Select[Any], summary_at: ColumnElement[Any] | None = No
         ByteLength(_c.content),
         ByteLength(_c.parts) + _c.media_bytes,
         reduce(add, map(ByteLength, _c[_OTHERS])),
-        literal_column("NULL") if summary_at is None else summary_at,
+        summary_at.label("summary_at"),
+        edition.label("edition"),
     )
 
 
 @cache
-def newest(by_key: bool, with_sizes: bool = True) -> Select[Any]:
-    """Parameters: `session` and `size`."""
+def newest(by_key: bool, with_sizes: bool) -> Select[Any]:
+    """Parameters: `session`, `size`, and the position to `start` at if this is its `edition`."""
     listing = select_page(by_key, True)
-    return _with_sizes(listing) if with_sizes else listing
+    if not with_sizes:
+        return listing
+
+    def of_its_row(value: ColumnElement[int]) -> ColumnElement[int]:
+        return select(value).where(is_session(by_key)).scalar_subquery()
+
+    is_known = sessions.c.edition == bindparam("edition")
+    start = case((is_known, bindparam("start", type_=BigInteger)), else_=literal_column("0"))
+    listing = listing.where(_c.position >= of_its_row(start))
+    return _with_sizes(listing, edition=of_its_row(sessions.c.edition))
 
 
 @cache
@@ -465,7 +558,7 @@ def oldest(by_key: bool) -> Select[Any]:
 @cache
 def latest_before(by_key: bool, role: str | None = None) -> Select[Any]:
     """The newest messages ahead of the position `end`. Also `session` and `size`."""
-    query = newest(by_key).where(_c.position < bindparam("end"))
+    query = _with_sizes(select_page(by_key, True)).where(_c.position < bindparam("end"))
     return query.where(_c.role == role) if role else query
 
 

@@ -660,7 +660,9 @@ class Writer:
             sequel = stamped(scope, sequel, now_ms())
             counters = add_messages(scope, row, sequel) if sequel else {}
             edited = overtaken and not stored.deleted_at
-            record_write(scope, row, edited=edited, edition=row.edition, **counters)
+            if stored.status == "streaming":  # Once it is stopped, a cache may hold it.
+                counters["edition"] = row.edition
+            record_write(scope, row, edited=edited, **counters)
             return [rewrite(scope, row, stored, changes), *sequel]
 
         try:
