@@ -32,7 +32,6 @@ LIMITS = {
     "history_file_bytes": ["transfer.importing.MAX_BYTES"],
     "imported_messages": ["transfer.conversations.MAX_MESSAGES"],
     "long_history": ["integrations.kit.sessions.LONG"],
-    "memory_bytes": ["db.memory.MEMORY_BYTES"],
 }
 # Steps that leave no other trace.
 STEPS = {

@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from chatledger import ChatLedgerError, Message, NotFoundError, ToolCall
+from chatledger import ChatLedgerError, LimitError, Message, NotFoundError, ToolCall
 from chatledger.integrations import kit
 from tests.contract.model import PRICE, Chat, Entry
 from tests.contract.model_runs import SILENCE, ModelWithRuns
@@ -105,14 +105,19 @@ class Caches:
     def assert_current(self, key, chat, rng):
         """Each repository sits out some steps, so that several writes lie between its reads."""
         budget = rng.choice([150, 10_000])
+
+        def context_of(repo):
+            with suppress(LimitError):  # The instructions alone may be over the budget.
+                return repo.get_context(key, max_tokens=budget)
+
         with self.repos[0].transaction() as uncached:
-            context = uncached.get_context(key, max_tokens=budget)
+            context = context_of(uncached)
         for repo in (repo for repo in self.repos if rng.random() < 0.7):
             expected = [(entry.text, [entry.approval] * bool(entry.call)) for entry in chat.active]
             assert self.read(repo, key) == expected
-            found = repo.get_context(key, max_tokens=budget)
+            found = context_of(repo)
             assert found == context
-            for message in found.messages:
+            for message in found.messages if found else ():
                 message.content = "changed by a caller"
 
 
@@ -402,7 +407,7 @@ def assert_agreement(repo, model, caches, rng):
 def test_the_store_agrees_with_the_model(wholes, clock, connect, limit, seed):
     # Only the steps move a run: its worker neither gives signs of life nor looks for a stop.
     limit(silence_ms=SILENCE, sign_of_life_seconds=1e6, run_poll_seconds=1e6, stop_seconds=0)
-    limit(long_history=1)
+    limit(long_history=1, remembered_rows=1)
     owner = f"owner-{uuid.uuid4().hex[:12]}"
     caches = Caches([whole.for_owner(owner) for whole in wholes])
     rng, model = random.Random(seed * 2 + connect.is_async), ModelWithRuns(clock)
