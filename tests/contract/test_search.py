@@ -162,3 +162,14 @@ def test_the_index_takes_in_what_was_stored_before(root):
     alice.append("chat", user("new word"))
     assert found(alice, "word") == ["new word", "old word"]
     assert found(root, "word") == []
+
+
+@pytest.mark.parametrize("later", [[], ["question"]])
+def test_a_summary_ahead_of_every_message_is_found(searching_repo, later):
+    repo = searching_repo
+    repo.create_session(key="chat")
+    repo.compact_messages("chat", "zebra")
+    repo.append("chat", *map(user, later))
+    assert found(repo, "zebra", roles=["system"]) == ["zebra"]
+    repo.update_index()
+    assert found(repo, "zebra", roles=["system"]) == ["zebra"]

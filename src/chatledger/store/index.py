@@ -181,7 +181,8 @@ def span_of(place: Place) -> Span:
 
 
 def is_behind(has_entries: bool) -> Condition:
-    lacks_entries = [and_(~_s.indexed, _s.last_position > ZERO)] * has_entries
+    has_rows = or_(_s.last_position > ZERO, _s.compacted_at > ZERO)  # A summary takes no position.
+    lacks_entries = [and_(~_s.indexed, has_rows)] * has_entries
     return or_(_s.indexed_through < _s.last_position, *lacks_entries)
 
 
@@ -235,7 +236,8 @@ def _advance(scope: Scope, row: SessionRow, has_entries: bool) -> int:
 def _add_entries(scope: Scope, session_id: int, start: int, end: int) -> _Known:
     """Returns the texts of the last step, so that its segments need not fetch them again."""
     known: _Known = {}
-    new = of_session(session_id), _c.position > start, _c.position <= end
+    after = start or -1  # A summary ahead of every message has the position 0.
+    new = of_session(session_id), _c.position > after, _c.position <= end
     for page in pages(scope, *new, locked=True, load_media=False):
         # Release 0.2.0 has made entries of another kind, and a message that was moved has one.
         words.unindex_messages(scope, session_id, [message.message_id for message, _ in page])
