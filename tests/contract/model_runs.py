@@ -156,7 +156,8 @@ class ModelWithRuns(Model):
         """The block ends. An error of its own is the one that its host sees."""
         is_gone = self._key(run.chat) is None
         if not is_gone and run.status == "running" and run.alive_until >= self.clock.now:
-            self._end(run, "failed" if failed else "waiting" if run.undecided else "complete")
+            usual = "stopped" if run.stopping else "waiting" if run.undecided else "complete"
+            self._end(run, "failed" if failed else usual)
         elif not is_gone:
             self.catch_up(run.chat)
         if not failed and (is_gone or run.status == "abandoned"):
@@ -182,7 +183,9 @@ class ModelWithRuns(Model):
 
     def redact_message(self, key, index, text):
         source = self._chat(key, include_deleted=True)
-        for chat, entry in self.with_copies(source, source.everything[index]):
+        redacted = source.everything[index]
+        was_asking = redacted.approval == "requested"
+        for chat, entry in self.with_copies(source, redacted):
             entry.text, chat.written_at = text, self.clock.now
             _withdraw(entry)
             for summary in (e for e in chat.entries if e.is_summary and e.place > entry.place):
@@ -190,6 +193,10 @@ class ModelWithRuns(Model):
                     summary.text = "[removed]"
                     summary.deleted_at = summary.deleted_at or self.clock.now
             chat.settle()
+        if was_asking and (run := self.catch_up(source)) and run.number == redacted.run:
+            run.stopping = True
+            if run.status == "waiting":
+                self._end(run, "stopped")
 
 
 def _withdraw(entry):

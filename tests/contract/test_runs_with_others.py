@@ -200,3 +200,20 @@ def test_an_edit_cannot_change_a_call_for_which_a_framework_waits(repo):
         repo.update_message(
             "chat", message.message_id, tool_calls=[free.model_copy(update={"id": "c"})] * 2
         )
+
+
+def test_redacting_a_call_under_approval_stops_its_run(repo):
+    chat(repo, "q")
+    repo.redact_message("chat", asking(repo).message_id)
+    assert [(r.status, r.waiting_for) for r in repo.list_runs("chat").items] == [("stopped", [])]
+    with pytest.raises(ConflictError):
+        repo.decide_call("chat", "c", approved=True)
+
+
+def test_a_run_does_not_begin_to_wait_for_a_redacted_call(repo):
+    chat(repo, "q")
+    with repo.start_run("chat") as run:
+        [message] = run.append(calling("c"))
+        run.request_approval("c")
+        repo.redact_message("chat", message.message_id)
+    assert [run.status for run in repo.list_runs("chat").items] == ["stopped"]

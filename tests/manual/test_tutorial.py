@@ -106,6 +106,7 @@ def test_the_tutorial_ends_in_a_working_backend(requests, tmp_path, monkeypatch,
         shown = browser.get(read).json()["messages"]
         assert browser.post(stop).json() == "complete"
         assert browser.get(read.replace("ann", "bob")).status_code == 404
+        assert browser.post(send, json={"id": "trip"}).status_code == 400
 
     assert [events.count(word) for word in ("tool-output-available", '"finish"')] == [1, 1]
     assert re.search(r"\d\d:\d\d", requests[-1]["input"][-1]["output"])

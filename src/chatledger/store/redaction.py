@@ -31,7 +31,7 @@ from chatledger.store.conditions import Condition, after, of_session, session_ha
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation
 from chatledger.store.retention import write_for_good
 from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
-from chatledger.store.runs import forget_errors
+from chatledger.store.runs import forget_errors, stop_if_asking
 from chatledger.store.sessions import SessionRow, lock_session, record_write
 from chatledger.store.state import OF_OWNER, is_thread, put_state, read_state
 from chatledger.store.variants import reach_of
@@ -59,7 +59,8 @@ class RedactionMethods(BaseRepository):
         and deleted, which undoes that compaction. Its place, its pairing with calls, its token
         counts and your `metadata` stay.
 
-        The message or its session may be soft-deleted. A reply that is streaming is stopped.
+        The message or its session may be soft-deleted. A reply that is streaming is stopped, and so
+        is a run that waits for the approval of one of its calls.
         """
 
         def redact(scope: Scope) -> Message:
@@ -75,6 +76,7 @@ class RedactionMethods(BaseRepository):
                 for version in versions:
                     for other, copy in _copies(scope, version, in_threads=is_original):
                         _redact(scope, other, copy, text)
+            stop_if_asking(scope, message)
             return locked_message(scope, row.session_id, message_id)
 
         return write_for_good(self._store, redact)

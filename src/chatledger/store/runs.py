@@ -352,14 +352,26 @@ def _stop(scope: Scope, session: int | str, run_id: int | None, may_wait: bool) 
         if run.status in _OPEN and not run.holder:
             raise InvalidInputError("a framework drives this run; stop it there")
         return run
-    for each in open_runs(scope, row.session_id):
+    _stop_held(scope, run, may_wait)
+    return find_run(scope, row.session_id, run.run_id)
+
+
+def _stop_held(scope: Scope, run: Any, may_wait: bool) -> None:
+    for each in open_runs(scope, run.session_id):
         change_run(scope, each, stopping=True)
         for reply in rows.outlines(scope, written_by(each), _c.status == "streaming"):
-            named = is_message(row.session_id, reply.message_id)
+            named = is_message(run.session_id, reply.message_id)
             rows.set_columns(scope, named, finish_reason=STOPPED)
     if not (may_wait and run.status == "running"):
         end_run(scope, run, "stopped")
-    return find_run(scope, row.session_id, run.run_id)
+
+
+def stop_if_asking(scope: Scope, message: Message) -> None:
+    """Stop the run that would go on to wait for a call which this message has just lost."""
+    if any(call.approval == "requested" for call in message.tool_calls):
+        run = catch_up(scope, lock_session(scope, message.session_id, include_deleted=True))
+        if run and open_runs(scope, run.session_id, _r.run_id == message.run_id):
+            _stop_held(scope, run, may_wait=True)
 
 
 def mark_calls(
