@@ -243,6 +243,22 @@ def test_the_writers_own_repository_hands_over_what_is_not_yet_saved(repo, conne
     assert joined(list(resumed))[0] == joined(list(following))[0] == ", and more"
 
 
+def test_a_delta_that_waits_for_its_save_is_not_overtaken_in_memory(url, run):
+    async def main():
+        async with AsyncRepository(url) as root:
+            repo = root.for_owner(uuid.uuid4().hex)
+            await repo.create_session(key="chat")
+            async with repo.stream_message("chat", save_interval=0) as reply:
+                await asyncio.gather(reply.add_text("one "), reply.add_text("two "))
+                following = follow(repo, reply.message)
+                seen = [await anext(following)]
+                await reply.add_text("three")
+            seen += [delta async for delta in following]
+            assert joined(seen)[0] == reply.message.text == "one two three"
+
+    run(main())
+
+
 KILLED_WRITER = """
 import os, sys, chatledger
 repo = chatledger.Repository(sys.argv[1]).for_owner(sys.argv[2])

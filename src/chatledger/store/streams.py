@@ -425,6 +425,7 @@ class Writer:
         self.assembler = assembler
         self.fresh = Deltas()  # Not yet in a batch.
         self.heard = Heard()
+        self._unheard: list[tuple[str, str]] = []  # In the order in which they will be stored.
         self._is_followed = False
         self.usage: Usage | None = None
         self.final: ChatMessage | None = None
@@ -453,7 +454,7 @@ class Writer:
                 raise InvalidInputError("the stream has ended")
             self._leave_if_over()
             was_saved = not (self.fresh or self._unsaved)
-            words = add()
+            self._unheard.append(add())
         if fault := self._fault:
             self._fault = None
             self.heard.close()
@@ -465,7 +466,9 @@ class Writer:
                 self.heard.close()
                 raise
         self._leave_if_over()
-        self.heard.add(words)
+        with self._gathering:  # Another task's delta may have come while this one was being saved.
+            while self._unheard:
+                self.heard.add(self._unheard.pop(0))
 
     def _leave_if_over(self) -> None:
         if self.stopped:
