@@ -1,5 +1,6 @@
 """A context reads only what is new, and is always the one that a new process would get."""
 
+import base64
 import random
 from uuid import uuid4
 
@@ -8,6 +9,7 @@ from sqlalchemy import select
 
 from chatledger import (
     ChatMessage,
+    ImagePart,
     LimitError,
     Message,
     NotFoundError,
@@ -16,7 +18,17 @@ from chatledger import (
     Usage,
 )
 from chatledger.db import schema as tables
-from tests.context.histories import calls, reply, result, system, texts, thoughtful, turns, user
+from tests.context.histories import (
+    THOUGHT,
+    calls,
+    reply,
+    result,
+    system,
+    texts,
+    thoughtful,
+    turns,
+    user,
+)
 from tests.contract.helpers import chat
 from tests.databases import plain_engine
 
@@ -75,6 +87,33 @@ def test_what_another_process_took_back_is_not_sent(repo, other, change):
     context = repo.get_context("chat", **BUDGET)
     assert "SECRET" not in texts(context)
     assert context == afresh(other, **BUDGET)
+
+
+def test_nor_is_the_blank_reply_of_a_run_that_had_nothing_to_put_back(repo, other):
+    replaced = chat(repo, *turns(30))[-1].message_id
+    with other.start_run("chat", replacing=replaced) as run:
+        run.append(ChatMessage(role="assistant", parts=[THOUGHT]), calls("a"), result("a"))
+        other.delete_message("chat", replaced)
+        before = repo.get_context("chat", **BUDGET)
+    assert repo.get_context("chat", **BUDGET) == afresh(other, **BUDGET) != before
+
+
+@pytest.mark.parametrize("job", ["reencrypt", "move_media"])
+def test_max_bytes_goes_by_the_sizes_that_a_job_has_left(connect, empty_url, job):
+    data = base64.b64encode(bytes(30_000)).decode()
+    picture = ChatMessage(role="user", parts=[ImagePart(data=data, mime_type="image/png")])
+    plain = connect(empty_url)
+    plain.upgrade()
+    chat(plain, *turns(10), picture, reply())
+    options = {"keys": [bytes(32)]} if job == "reencrypt" else {"media": "database"}
+    repo = connect(empty_url, **options)
+    repo.append("chat", user())
+    budgets = range(41_200, 41_700, 20)  # About where the picture begins to fit.
+    for budget in budgets:
+        repo.get_context("chat", max_bytes=budget)
+    assert getattr(repo, job)()
+    warm = [repo.get_context("chat", max_bytes=budget) for budget in budgets]
+    assert warm == [afresh(repo, max_bytes=budget) for budget in budgets]
 
 
 def test_an_erased_session_is_gone_though_its_twin_takes_its_place(repo, other):

@@ -319,6 +319,8 @@ def _put_back(scope: Scope, run: Any) -> None:
     rows.soft_delete(scope, row, written_by(run), _c.message_id.in_(blanks))
     with suppress(NotFoundError):  # It has been deleted since.
         switch_variant(scope, run.session_id, run.replacing)
+    if blanks and lock_session(scope, run.session_id).version == row.version:
+        record_write(scope, row, quiet=True)  # No switch has told of the deletion.
 
 
 def catch_up(scope: Scope, row: SessionRow) -> Any:
