@@ -11,6 +11,7 @@ from pydantic_ai import messages as ai
 from pydantic_ai.conversation import Conversation
 
 from chatledger import AsyncRepository, ChatMessage, ToolCall
+from chatledger.formats import openai_responses
 from chatledger.integrations import kit
 from chatledger.integrations.langgraph import ChatLedgerSaver
 from chatledger.integrations.openai_agents import ChatLedgerSession
@@ -196,6 +197,47 @@ def test_a_late_result_finds_its_call(adapter, async_chats, run):
     for new in ([call, *said], [ChatMessage(role="tool", tool_call_id="c1", content="Rain")]):
         run(kit.awaited(kit.append, async_chats, "s", new))
         assert run(adapter.read()) == run(adapter.fresh())
+
+
+def response(*items):
+    return openai_responses.decode_response({"output": list(items)})
+
+
+def answer(item_id):
+    text = {"type": "output_text", "text": "Hm.", "annotations": []}
+    return {"type": "message", "id": item_id, "role": "assistant", "content": [text]}
+
+
+def round_of(call_id):
+    return [
+        ChatMessage(role="assistant", tool_calls=[ToolCall(id=call_id, name="weather")]),
+        ChatMessage(role="tool", tool_call_id=call_id, content="Rain"),
+    ]
+
+
+MCP = {"name": "weather", "arguments": "{}", "server_label": "sky"}
+APPROVAL = [
+    {"type": "mcp_approval_request", "id": "ask", **MCP},
+    {"type": "mcp_approval_response", "approval_request_id": "ask", "approve": True},
+]
+TIES = {
+    "an item's id": (response(answer("msg_1")), response(answer("msg_1"))),
+    "ids that are cut alike": (round_of("c" * 80 + "1"), round_of("c" * 80 + "2")),
+    "an approval": (
+        openai_responses.decode({"input": APPROVAL}),
+        response({"type": "mcp_call", "id": "mcp_1", "approval_request_id": "ask", **MCP}),
+    ),
+}
+
+
+@pytest.mark.parametrize("adapter", [sdk], indirect=True)
+@pytest.mark.parametrize("tie", TIES)
+def test_an_item_is_written_with_the_earlier_ones_in_view(adapter, chats, run, tie):
+    for said in TIES[tie]:
+        chats.append("s", ChatMessage(role="user", content="And?"), *said, ChatMessage(**REPLY))
+        for text in "de":
+            assert run(adapter.read()) == run(adapter.fresh())
+            run(adapter.turn(text))
 
 
 @any_writers

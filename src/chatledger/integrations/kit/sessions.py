@@ -136,7 +136,8 @@ class _Known(NamedTuple):
     """A session's converted messages up to the one `after`, pickled so that none is shared.
 
     `following` is the id and time of the next one. An append leaves the edition as it is, so only
-    that tells of appends which the database has lost, as in a failover.
+    that tells of appends which the database has lost, as in a failover. `ids` are those of the
+    calls, and of the values that are JSON items.
     """
 
     session_id: int
@@ -144,16 +145,39 @@ class _Known(NamedTuple):
     after: int = 0
     following: tuple[int, int] = (0, 0)
     chunks: tuple[bytes, ...] = ()
-    call_ids: frozenset[str] = frozenset()
+    ids: frozenset[str] = frozenset()
     size: int = 1000
 
     def goes_on_with(self, rows: list[Message]) -> bool:
-        """Whether these come next, and none of their calls or results is tied to an earlier one."""
+        """Whether these come next, and no call, result or item of theirs is tied to one before."""
         return (
             [(row.message_id, row.created_at) for row in rows[:1]] == [self.following]
-            and self.call_ids.isdisjoint(call.id for row in rows for call in row.tool_calls)
+            and self.ids.isdisjoint(name for row in rows for name in _named_in(row))
             and sum(row.role == "tool" for row in rows) == len(answered_calls(rows))
         )
+
+
+_ID_KEYS = "id", "call_id", "caller_id", "approval_request_id"
+
+
+def _named_in(row: Message) -> Iterator[str]:
+    """The ids of a message's calls, and those by which it may refer to a provider's item."""
+    yield from (call.id for call in row.tool_calls)
+    yield from _ids_in([row.extras, *(call.extras for call in row.tool_calls)])
+    yield from _ids_in([part.data for part in row.parts if part.type == "opaque"])
+
+
+def _ids_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _item_ids([value])
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        yield from _ids_in(inner)
+
+
+def _item_ids(values: Sequence[object]) -> list[str]:
+    found = (item.get(key) for item in values if isinstance(item, dict) for key in _ID_KEYS)
+    return [name for name in found if isinstance(name, str)]
 
 
 def remembered(
@@ -166,7 +190,7 @@ def remembered(
 
     Of a long history, only the last turns are read, as long as it has only been appended to, by
     whichever process. The database is asked that each time. `convert` must give the same for a
-    question and all after it, with or without the turns before.
+    question and all after it, with or without the turns before, unless they share an id.
     """
     if in_transaction(repository):  # What it sees may yet be rolled back.
         return convert(repository.list_messages(session))
@@ -184,10 +208,13 @@ def remembered(
     except NotFoundError:
         memory.put(name, None)
         raise
-    if not (known and known[:2] == (found.session_id, edition) and known.goes_on_with(rows)):
+    goes_on = known and known[:2] == (found.session_id, edition) and known.goes_on_with(rows)
+    values = convert(rows) if goes_on else []
+    # An encoder keeps ids unique, which it can do only with all of them in view.
+    if not (known and goes_on and known.ids.isdisjoint(_item_ids(values))):
         memory.put(name, None)
         known, rows = _Known(found.session_id, edition), repository.list_messages(found.session_id)
-    values = convert(rows)
+        values = convert(rows)
     if (kept := _extended(known, rows, values, convert)).chunks:
         memory.put(name, kept, kept.size)
     return [value for chunk in known.chunks for value in pickle.loads(chunk)] + values
@@ -205,14 +232,14 @@ def _extended(
     if not (start := next(starts, 0)) or any(row.status == "streaming" for row in rows[:start]):
         return known
     try:
-        chunk = pickle.dumps(values[: len(values) - len(convert(rows[start:]))])
+        chunk = pickle.dumps(earlier := values[: len(values) - len(convert(rows[start:]))])
     except (pickle.PicklingError, AttributeError, TypeError):  # As for a host's local class.
         return known
-    call_ids = [call.id for row in rows[:start] for call in row.tool_calls]
+    ids = {*_item_ids(earlier), *(call.id for row in rows[:start] for call in row.tool_calls)}
     return known._replace(
         after=rows[start - 1].message_id,
         following=(rows[start].message_id, rows[start].created_at),
         chunks=(*known.chunks, chunk),
-        call_ids=known.call_ids.union(call_ids),
-        size=known.size + len(chunk) + sum(100 + len(call_id) for call_id in call_ids),
+        ids=known.ids.union(ids),
+        size=known.size + len(chunk) + sum(100 + len(name) for name in ids),
     )
