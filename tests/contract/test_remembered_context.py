@@ -1,7 +1,9 @@
 """A context reads only what is new, and is always the one that a new process would get."""
 
 import base64
+import gc
 import random
+import tracemalloc
 from uuid import uuid4
 
 import pytest
@@ -15,6 +17,7 @@ from chatledger import (
     NotFoundError,
     OpaquePart,
     Repository,
+    TextPart,
     Usage,
 )
 from chatledger.db import schema as tables
@@ -220,7 +223,7 @@ def test_owners_with_the_same_key_are_kept_apart(connect, url):
 
 
 def test_the_memory_is_bounded_in_bytes(repo, limit, reads):
-    limit(memory_bytes=200_000)
+    limit(memory_bytes=150_000)
     for key in "abc":
         chat(repo, *[user("x" * 500), reply("y" * 500)] * 15, key=key)
         repo.get_context(key, **BUDGET)
@@ -228,6 +231,33 @@ def test_the_memory_is_bounded_in_bytes(repo, limit, reads):
     for key in "cba":
         repo.get_context(key, **BUDGET)
     assert reads == [1, 1, 20, 3]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "x" * 2000 + "😀"},
+        {"parts": [TextPart(text=f"word {n}") for n in range(20)]},
+        {"content": "table", "extras": {"rows": [{"cells": [n]} for n in range(100)]}},
+    ],
+)
+def test_the_bound_holds_for_what_the_objects_really_take(url, limit, fields):
+    limit(memory_bytes=1_000_000)
+    with Repository(url) as root:
+        repo, keys = root.for_owner(uuid4().hex), [f"chat {n}" for n in range(8)]
+        for key in keys:
+            chat(repo, *[ChatMessage(role="user", **fields)] * 20, key=key)
+        tracemalloc.start()
+        try:
+            for key in keys:
+                repo.get_context(key, **BUDGET)
+            gc.collect()
+            full = tracemalloc.get_traced_memory()[0]
+            root._store.database.memory.clear()
+            held = full - tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+    assert 400_000 < held < 1_000_000
 
 
 SUMMED_UP = ChatMessage(

@@ -1,11 +1,13 @@
 """A long history is read in part, and always gives what a fresh reader would get."""
 
 import io
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.documents import Document
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic_ai import messages as ai
 from pydantic_ai.conversation import Conversation
@@ -14,6 +16,7 @@ from chatledger import AsyncRepository, ChatMessage, ToolCall
 from chatledger.formats import openai_responses
 from chatledger.integrations import kit
 from chatledger.integrations.langgraph import ChatLedgerSaver
+from chatledger.integrations.langgraph.threads import Memory
 from chatledger.integrations.openai_agents import ChatLedgerSession
 from chatledger.integrations.pydantic_ai import ChatLedgerStore
 from tests.databases import plain_engine
@@ -238,6 +241,26 @@ def test_an_item_is_written_with_the_earlier_ones_in_view(adapter, chats, run, t
         for text in "de":
             assert run(adapter.read()) == run(adapter.fresh())
             run(adapter.turn(text))
+
+
+@pytest.mark.parametrize(
+    "artifact",
+    [
+        lambda: "x" * 20_000 + chr(0x1F600),
+        lambda: [Document(chr(120) * 20_000)],
+        lambda: [{"score": n / 3} for n in range(200)],
+    ],
+)
+def test_the_saver_counts_what_a_message_really_takes(artifact):
+    memory = Memory()
+    tracemalloc.start()
+    try:
+        for row in range(50):
+            memory.add(row, ToolMessage("Found.", tool_call_id="c", artifact=artifact()))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert 0.8 < memory.size / held < 1.5
 
 
 @any_writers

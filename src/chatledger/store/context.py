@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from itertools import groupby, takewhile
 from operator import add
+from sys import getsizeof
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -83,6 +84,7 @@ class Sized(NamedTuple):
     rest: int = 0
     summary_at: int | None = None  # With the oldest rows: where the latest server's summary is.
     edition: int | None = None  # With the newest: the session's.
+    held: int = 0  # Once it is remembered: the bytes of memory that it takes.
 
 
 class Ends(NamedTuple):
@@ -216,16 +218,37 @@ _NOTHING_KNOWN = {"edition": -1, "start": 0}
 
 def _to_remember(ends: Ends, measures: Measures) -> tuple[Ends | None, int]:
     """The rows ahead of any reply in progress, whose end is no new edition, and their bytes."""
-    rows = list(takewhile(lambda row: row.entry.status != "streaming", ends.newest))
-    kept: Measures = {}
-    size = 0
-    for row in ends.oldest + rows:
-        message, stored = row.entry.message, row.entry.size
-        if measure := measures.get(id(message)):
-            kept[id(message)] = measure
-        held = stored if row.is_whole or message.holds_summary else min(stored, 5 * _LARGEST_SHARE)
-        size += 2000 + 4 * held  # One emoji makes each character of a text take four bytes.
-    return Ends(ends.size, rows, ends.oldest, kept) if rows else None, size
+    ended = takewhile(lambda row: row.entry.status != "streaming", ends.newest)
+    rows, first = list(map(_weighed, ended)), list(map(_weighed, ends.oldest))
+    ids = (id(row.entry.message) for row in first + rows)
+    kept = {name: measures[name] for name in ids if name in measures}
+    size = sum(row.held for row in first + rows)
+    return Ends(ends.size, rows, first, kept) if rows else None, size
+
+
+_ROW_BYTES = 2200  # Of a remembered row whose message is empty.
+
+
+def _weighed(row: Sized) -> Sized:
+    """Stored sizes will not do: small JSON values take thirty times their text as objects."""
+    if row.held:
+        return row
+    message = row.entry.message
+    held = _ROW_BYTES + getsizeof(message.content) + getsizeof(message.reasoning_content)
+    if message.parts or message.tool_calls or message.extras or message.usage:
+        held += _bytes_of([message.parts, message.tool_calls, message.extras, message.usage])
+    return Sized._make((*row[:-1], held))
+
+
+def _bytes_of(value: object) -> int:
+    if isinstance(value, dict):
+        return getsizeof(value) + sum(map(_bytes_of, [*value, *value.values()]))
+    if isinstance(value, list):
+        return getsizeof(value) + sum(map(_bytes_of, value))
+    if isinstance(value, BaseModel):
+        own = value, value.__dict__, value.__pydantic_fields_set__
+        return sum(map(getsizeof, own)) + sum(map(_bytes_of, filter(None, vars(value).values())))
+    return getsizeof(value)
 
 
 def _own(message: ChatMessage) -> ChatMessage:
@@ -481,7 +504,7 @@ def _sized(rows: Sequence[Sequence[Any]], light: int | None, scope: Scope) -> li
                 and not ((parts or rest or light is None) and has_references(entry.message))
             )
             names = fields["session_id"], fields["created_at"]
-            sized.append(Sized._make((entry, *names, is_whole, *measured)))
+            sized.append(Sized._make((entry, *names, is_whole, *measured, 0)))
     return sized
 
 

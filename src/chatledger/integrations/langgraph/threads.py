@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
+from sys import getsizeof
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
@@ -58,7 +59,7 @@ L = TypeVar("L")
 _ATTEMPTS = 30
 _TRAIL = 32
 _RUN = "__pregel_chatledger_run"  # LangGraph keeps such keys out of metadata and streams.
-_OVERHEAD = 1500  # About the bytes that a message's objects take beyond its text.
+_OVERHEAD = 1500  # About the bytes that a message takes beyond its fields' values.
 
 
 @dataclass
@@ -125,10 +126,12 @@ def _name(message: BaseMessage) -> str:
 def _size(holder: dict[Any, Any] | list[Any]) -> int:
     size = 0
     for item in holder.values() if isinstance(holder, dict) else holder:
-        if type(item) in (str, bytes):
-            size += len(item)
-        elif type(item) in (dict, list) and item:
-            size += 32 * len(item) + _size(item)
+        if type(item) in (dict, list):
+            size += getsizeof(item) + _size(item) if item else 0
+        elif type(item) in (str, bytes, int, float):
+            size += getsizeof(item)
+        elif item is not None:  # Such as a document in an artifact, whose `repr` has its text.
+            size += getsizeof(item) + getsizeof(repr(item))
     return size
 
 
