@@ -119,6 +119,17 @@ def test_max_bytes_goes_by_the_sizes_that_a_job_has_left(connect, empty_url, job
     assert warm == [afresh(repo, max_bytes=budget) for budget in budgets]
 
 
+def test_media_stays_or_goes_however_far_an_earlier_turn_had_to_read(repo, other):
+    data = base64.b64encode(bytes(6000)).decode()
+    picture = ChatMessage(role="user", parts=[ImagePart(data=data, mime_type="image/png")])
+    chat(repo, *turns(50), system("x" * 4000), *turns(20))
+    repo.get_context("chat", max_bytes=12_000)
+    repo.append("chat", picture, reply(), user())
+    context = repo.get_context("chat", max_bytes=12_000)
+    assert context == afresh(other, max_bytes=12_000)
+    assert picture in context.messages
+
+
 def test_an_erased_session_is_gone_though_its_twin_takes_its_place(repo, other):
     def fill(secret):
         other.create_session(7, key="chat")
