@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from chatledger.context import estimate_tokens
 from chatledger.context.plans import to_summarise
-from chatledger.context.window import Window, split_head
+from chatledger.context.trimming import split_head
+from chatledger.context.window import Window
 from chatledger.errors import LimitError
 from chatledger.models import ChatMessage, OpaquePart, TextPart, ToolCall
 from tests.context.histories import THOUGHT, calls, entries, reply, result, system, thoughtful, user

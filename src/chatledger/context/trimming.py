@@ -6,6 +6,7 @@ A message may lose its media, and a tool's result all but the start and end of i
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from math import ceil
 from operator import is_
 
@@ -85,6 +86,12 @@ def _saying(message: ChatMessage, text: str, others: list[ContentPart]) -> ChatM
 _ENVELOPE = 400  # The bytes that a message may take in a request beyond those that are stored.
 
 
+def split_head(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Part the leading instructions and the summary, which are always sent, from the rest."""
+    head = list(takewhile(lambda e: e.is_summary or e.message.role in INSTRUCTION_ROLES, entries))
+    return head, list(entries[len(head) :])
+
+
 @dataclass(frozen=True)
 class Horizon:
     """Media stays from `position` on, and in the message at `prompt`."""
@@ -135,9 +142,11 @@ class Trimming:
         """The first position from which the messages fit `max_bytes` with all their media."""
         if (room := self.max_bytes) is None:
             return 0
-        everything = Horizon(MAX_INT64, prompt)
-        room -= sum(entry.size + _ENVELOPE for entry in entries if not everything.hides(entry))
-        for entry in filter(everything.hides, reversed(entries)):
+        # A later instruction counts where it stands, or the room would depend on how far was read.
+        head, rest = split_head(entries)
+        fixed = head + [entry for entry in rest if entry.position == prompt]
+        room -= sum(entry.size + _ENVELOPE for entry in fixed)
+        for entry in (entry for entry in reversed(rest) if entry.position != prompt):
             if (room := room - entry.size - _ENVELOPE) < 0:
                 return entry.position + 1
         return 0

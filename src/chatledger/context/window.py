@@ -19,21 +19,14 @@ from chatledger.context.blocks import (
     without_thinking,
 )
 from chatledger.context.tokens import estimate_tokens
-from chatledger.context.trimming import shortened
+from chatledger.context.trimming import shortened, split_head
 from chatledger.context.values import Context, CountTokens, Entry, Gap, Repair, Thinking, Unanswered
 from chatledger.errors import LimitError
 from chatledger.models import ChatMessage
-from chatledger.models.messages import INSTRUCTION_ROLES
 
 _SHORTEST_RESULT = 32  # Tokens.
 # Tokens and bytes, by a message's id(). Holding the message keeps that id from being reused.
 Measures = dict[int, tuple[ChatMessage, int, int]]
-
-
-def split_head(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Part the leading instructions and the summary, which are always sent, from the rest."""
-    head = list(takewhile(lambda e: e.is_summary or e.message.role in INSTRUCTION_ROLES, entries))
-    return head, list(entries[len(head) :])
 
 
 def starts(blocks: Sequence[Block], role: str, first: int = 0) -> list[int]:

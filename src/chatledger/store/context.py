@@ -36,24 +36,16 @@ from sqlalchemy.types import NullType
 from chatledger.context import Context, estimate_tokens
 from chatledger.context.blocks import has_thinking
 from chatledger.context.tokens import least_tokens
-from chatledger.context.trimming import KEPT_PER_TOKEN, Horizon, Trimming
+from chatledger.context.trimming import KEPT_PER_TOKEN, Horizon, Trimming, split_head
 from chatledger.context.values import CountTokens, Entry, Thinking, Unanswered
-from chatledger.context.window import Measures, Window, split_head
+from chatledger.context.window import Measures, Window
 from chatledger.db.schema import AsText, ByteLength, forcing_index, messages, sessions
 from chatledger.db.scope import Scope
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import LimitError
 from chatledger.formats.shared.notes import unpin
 from chatledger.models import ChatMessage, Message, Usage
-from chatledger.models.messages import (
-    INSTRUCTION_ROLES,
-    MAX_INT64,
-    Int64,
-    copied,
-    has_references,
-    has_usage,
-    trusted,
-)
+from chatledger.models.messages import MAX_INT64, Int64, copied, has_references, has_usage, trusted
 from chatledger.models.messages import Text as Prose
 from chatledger.store.conditions import (
     UNARCHIVED,
@@ -344,7 +336,7 @@ class Reader:
     def _first_sight(self, rows: list[Sized]) -> tuple[list[Entry], Horizon, list[int]]:
         entries = [row.entry for row in rows]
         is_asked = self.trimming.is_asked and entries
-        horizon = self.trimming.horizon(_in_turn(entries)) if is_asked else Horizon()
+        horizon = self.trimming.horizon(entries) if is_asked else Horizon()
         unread = []
         for index, row in enumerate(rows):
             if row.is_whole:
@@ -441,21 +433,6 @@ class Reader:
         entry = self.trimming.trimmed(to_entries([message])[0], horizon)
         is_partial = has_references(entry.message) or HOLE in entry.message.model_dump_json()
         return None if is_partial else entry
-
-
-_ANY_REPLY = ChatMessage(role="assistant")
-
-
-def _in_turn(entries: list[Entry]) -> list[Entry]:
-    """For the horizon, instructions after the head count where they stand, as replies do.
-
-    It would set room aside for all that were read, and how many those are depends on earlier turns.
-    """
-    head, rest = split_head(entries)
-    return head + [
-        entry._replace(message=_ANY_REPLY) if entry.message.role in INSTRUCTION_ROLES else entry
-        for entry in rest
-    ]
 
 
 def _sent(entries: list[Entry], unread: list[int], context: Context) -> list[int]:
