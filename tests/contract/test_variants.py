@@ -339,3 +339,17 @@ def test_a_variant_that_followed_a_purged_message_keeps_its_own_history(repo):
     for target in first, last:
         repo.switch_variant("chat", target.message_id)
         assert line(repo) == ["q", target.text]
+
+
+def test_a_variant_whose_summary_was_deleted_goes_back_to_the_one_before(repo):
+    _, second, third, fourth = chat(repo, "1", "2", "3", "4")
+    repo.compact_messages("chat", "older", before=second.message_id)
+    newer = repo.compact_messages("chat", "newer", before=third.message_id)
+    repo.branch("chat", fourth.message_id)
+    repo.append("chat", user("edited"))
+    repo.delete_message("chat", newer.message_id)
+    assert texts(repo.list_messages("chat", before=fourth.message_id)) == ["older", "2", "3"]
+    repo.switch_variant("chat", fourth.message_id)
+    assert texts(repo.list_messages("chat")) == ["older", "2", "3", "4"]
+    repo.restore_message("chat", newer.message_id)
+    assert texts(repo.list_messages("chat")) == ["newer", "3", "4"]

@@ -15,6 +15,7 @@ entry in `asides`.
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import (
@@ -263,7 +264,7 @@ def _switch_to(scope: Scope, row: SessionRow, line: int) -> bool:
     """Make a variant current, as it was left. True if the active summary may have changed."""
     path = _path(scope, row.session_id, line)
     redone = _compactions(scope, row.session_id, path[-1])
-    shared = (redone or path[-1:])[0].summary_id
+    shared = _shared_summary(scope, row.session_id, path, redone)
     left_with = summary = active_summary(scope, row)
     while summary and summary.message_id != shared:
         summary = _undo(scope, row, summary)
@@ -343,16 +344,28 @@ def _compactions(scope: Scope, session_id: int, variant: Any, locked: bool = Tru
     return _chain(scope, session_id, variant.summary_id, "summary_id", is_compaction, locked)
 
 
+def _shared_summary(
+    scope: Scope, session_id: int, path: Sequence[Any], own: Sequence[Any], locked: bool = True
+) -> int:
+    """The latest that a variant has from the current line. A deleted one leaves the one before."""
+    named: int = (own or path[-1:])[0].summary_id
+    if not named or outline_if_any(scope, session_id, named, VISIBLE, locked=locked):
+        return named
+    older = ON_LINE, VISIBLE, _c.is_summary, _c.message_id < named, _c.position <= path[0].follows
+    found = outlines(scope, of_session(session_id), *older, last=1, locked=locked)
+    return int(found[0].message_id) if found else 0
+
+
 def _chain(
     scope: Scope, session_id: int, line: int, link: str, kind: Condition, locked: bool
 ) -> list[Any]:
     """An entry and those that its column `link` leads to, the furthest first."""
-    chain: dict[int, Any] = {}
-    while line > 0 and line not in chain:
+    links: dict[int, Any] = {}
+    while line > 0 and line not in links:
         if not (found := entries(scope, session_id, _a.line == line, kind, locked=locked)):
             break
-        chain[line], line = found[0], found[0]._mapping[link]
-    return list(chain.values())[::-1]
+        links[line], line = found[0], found[0]._mapping[link]
+    return list(links.values())[::-1]
 
 
 def _set_aside(
@@ -424,11 +437,13 @@ def history_of(scope: Scope, session_id: int, line: int, compacted: bool | None)
     reach = reach_of(scope, session_id, line, locked=False)
     ends = ((_c.line == name, literal(end, BigInteger)) for name, end in reach.items())
     spoken = and_(~_c.is_summary, _c.position <= case(*ends))
-    [variant] = entries(scope, session_id, _a.line == line, locked=False)
-    found = outline_if_any(scope, session_id, variant.summary_id, VISIBLE, locked=False)
-    if not found:
+    path = _path(scope, session_id, line, locked=False)
+    own = _compactions(scope, session_id, path[-1], locked=False)
+    shared_id = _shared_summary(scope, session_id, path, own, locked=False)
+    latest_first = [*(compaction.line for compaction in reversed(own)), shared_id]
+    visible = (outline_if_any(scope, session_id, id, VISIBLE, locked=False) for id in latest_first)
+    if not (summary := next(chain.from_iterable(visible), None)):
         return false() if compacted else spoken
-    [summary], own = found, _compactions(scope, session_id, variant, locked=False)
     if (through := summary.kept_through) is None:
         opening = of_session(session_id), spoken, _c.role.not_in(INSTRUCTION_ROLES)
         through = scope.execute(_first(_c.position, *opening)).scalar() or 0
@@ -437,7 +452,7 @@ def history_of(scope: Scope, session_id: int, line: int, compacted: bool | None)
     if compacted is False:
         return active
     every: Condition = spoken | _c.message_id.in_([compaction.line for compaction in own])
-    for shared in outline_if_any(scope, session_id, (own or [variant])[0].summary_id, locked=False):
+    for shared in outline_if_any(scope, session_id, shared_id, locked=False):
         every |= and_(_c.is_summary, ON_LINE, ~after(place_of(shared)))
     return every & ~active if compacted else every
 
