@@ -163,17 +163,19 @@ def test_a_damaged_file_is_stored_or_changes_nothing(root, rows_of, backend, own
                 branches=random.random() < 0.5,
                 backups=True,
             )
-        outcomes[stored := bool(report and report.imported)] += 1
+        added = [e for e in report.imported if "ledger" not in e.title] if report else []
+        outcomes[stored := bool(added)] += 1
         assert (rows_of(repo, but=ledger) != before) == stored, number
         if stored:
             use(repo, tmp_path, random)
 
 
 def test_the_spend_of_a_damaged_session_is_restored_and_only_once(root, owner):
-    repo, backup = root.for_owner(owner), own_files()[0]
+    repo, backup = root.for_owner(owner), own_files.__wrapped__()[0]  # Calls that are new here.
     broken = [line | {"message": 1} if "message" in line else line for line in backup]
     report = repo.import_file(jsonl(*broken), format="chatledger")
-    assert (report.imported, len(report.failed)) == ([], 1)
+    assert [entry.title for entry in report.imported] == ["(the owner's ledger)"]
+    assert len(report.failed) == 1
     [total] = repo.usage()
     assert total.total_tokens > 0
     assert repo.import_file(jsonl(*backup), format="chatledger").imported

@@ -3,13 +3,14 @@
 import io
 import sqlite3
 import threading
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 
 import pytest
 from sqlalchemy import event
 
 from chatledger import StorageError, TransientError
 from chatledger.db.store import ATTEMPTS
+from chatledger.integrations import kit
 from tests.contract.helpers import at_once, chat, texts, user
 from tests.faults.clients import engines, on_servers, opened
 
@@ -182,3 +183,15 @@ def test_searches_go_on_while_the_index_is_first_made(empty_url):
         repo.upgrade()
         chat(repo, "high tide")
         assert at_once(4, act) == [1, {1}, {1}, {1}]
+
+
+@pytest.mark.parametrize("kind", ["sync-engine"])
+def test_an_adapter_tries_again_for_a_sessions_lock(impatient, witness):
+    repo, met = impatient
+    with ExitStack() as holding:
+        holding.enter_context(witness.transaction()).append("chat", user("holder"))
+        event.listen(*engines(repo), "handle_error", lambda _: holding.close())
+        with kit.locked(repo, "chat") as transaction:
+            transaction.append("chat", user("second"))
+    assert met
+    assert texts(witness.list_messages("chat")) == ["holder", "second"]

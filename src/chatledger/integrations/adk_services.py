@@ -7,8 +7,8 @@ Other events are copied to a session of their own. So are artifacts, as messages
 # ruff: noqa: E402
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from chatledger.integrations.kit import (
     dig,
     each_session,
     free_key,
+    locked,
     require,
 )
 
@@ -73,13 +74,6 @@ def _own_session(view: Repository, key: str) -> int:
         with view.transaction() as transaction:
             free_key(transaction, key)
         return view.get_or_create_session(key, metadata={_STORAGE: True}).session_id
-
-
-@contextmanager
-def _locked(view: Repository, session: int | str) -> Iterator[Repository]:
-    with view.transaction() as transaction:
-        transaction.set_state(session, {})
-        yield transaction
 
 
 # Memory
@@ -185,7 +179,7 @@ def _remember(
     )
     key = f"adk-memory-{digest(*whose)}"
     for session in filter(None, (chat, _own_session(view, key) if others else key)):
-        with suppress(NotFoundError), _locked(view, session) as transaction:
+        with suppress(NotFoundError), locked(view, session) as transaction:
             state = transaction.get_state(session, _MEMORIES, _FORGOTTEN)
             before, forgotten = state.get(_MEMORIES, []), state.get(_FORGOTTEN, [])
             listed = _merged([] if replace else before, events, given or {})
@@ -269,7 +263,7 @@ def _forget(view: Repository, whose: _Whose, memory_id: str) -> None:
     ids = [found.session_id for label in labels for found in each_session(view, metadata=label)]
     for session, state in view.get_states(ids, prefix=_MEMORIES).items():
         if any(memory["id"] == memory_id for memory in state[_MEMORIES]):
-            with suppress(NotFoundError), _locked(view, session) as transaction:
+            with suppress(NotFoundError), locked(view, session) as transaction:
                 held = transaction.get_state(session, _MEMORIES, _FORGOTTEN)
                 before, forgotten = held[_MEMORIES], {*held.get(_FORGOTTEN, ()), memory_id}
                 now = [m | {"message": None} if m["id"] == memory_id else m for m in before]
@@ -434,7 +428,7 @@ def _save(view: Repository, file: _File, part: Part, metadata: Json) -> int:
         raise FormatError("an artifact's metadata must be JSON") from None
     media = view.put_media(data, _BYTES, filename=file.name) if data else None
     session = _own_session(view, file.key)
-    with _locked(view, session) as transaction:
+    with locked(view, session) as transaction:
         version = dig(_saved(transaction, file, None), "version", "version")
         version = 0 if version is None else version + 1
         if media:
@@ -464,7 +458,7 @@ def _load(view: Repository, file: _File, version: int | None) -> Part | None:
 
 
 def _delete(view: Repository, file: _File) -> None:
-    with suppress(NotFoundError), _locked(view, file.key) as transaction:
+    with suppress(NotFoundError), locked(view, file.key) as transaction:
         found = transaction.get_state(file.key, prefix=file.prefix)
         ids = [saved["message"] for saved in found.values() if "message" in saved]
         for row in transaction.get_messages(file.key, ids, load_media=False):

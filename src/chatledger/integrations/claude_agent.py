@@ -1,8 +1,7 @@
 """The Claude Agent SDK: a session store."""
 # ruff: noqa: E402
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 from chatledger import (
@@ -21,6 +20,7 @@ from chatledger.integrations.kit import (
     check_repository,
     each_session,
     free_key,
+    locked,
     require,
 )
 
@@ -91,13 +91,6 @@ def _head(repository: Repository, session: int | str) -> Json:
     return {}
 
 
-@contextmanager
-def _locked(repository: Repository, session: int | str) -> Iterator[Repository]:
-    with repository.transaction() as transaction:
-        transaction.set_state(session, {})
-        yield transaction
-
-
 def _append(repository: Repository, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
     subpath, labels = _subpath(key), claude_code.labels(key["project_key"])
     try:
@@ -106,7 +99,7 @@ def _append(repository: Repository, key: SessionKey, entries: list[SessionStoreE
         with repository.transaction() as transaction:
             free_key(transaction, _key(key))
         session = repository.get_or_create_session(_key(key), metadata=labels).session_id
-    with _locked(repository, session) as transaction:
+    with locked(repository, session) as transaction:
 
         def get_messages(keys: list[str], of: str) -> list[Message]:
             source = claude_code.session_key(key["project_key"], of) if of else session
@@ -190,7 +183,7 @@ def _summaries(repository: Repository, project_key: str) -> list[SessionSummaryE
 
 def _delete(repository: Repository, key: SessionKey) -> None:
     session, subpath = _key(key), _subpath(key)
-    with suppress(NotFoundError), _locked(repository, session) as transaction:
+    with suppress(NotFoundError), locked(repository, session) as transaction:
         head = _head(transaction, session)
         if not subpath:
             transaction.delete_session(session)

@@ -43,6 +43,7 @@ from chatledger.integrations.kit.sessions import (
     free_key,
     in_transaction,
     latest,
+    locked,
     remembered,
 )
 from chatledger.models.encoded import parse_data_url, to_data_url
@@ -78,6 +79,7 @@ __all__ = [
     "is_redacted",
     "langchain_breakdown",
     "latest",
+    "locked",
     "on_line",
     "parse_data_url",
     "placed",

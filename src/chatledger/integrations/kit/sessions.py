@@ -3,7 +3,8 @@
 import asyncio
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from chatledger import (
@@ -17,10 +18,12 @@ from chatledger import (
     Repository,
     Run,
     Session,
+    TransientError,
 )
 from chatledger.context.pairing import answered_calls
 
 R = TypeVar("R")
+_LOCK_ATTEMPTS = 3
 
 
 def check_repository(given: object) -> None:
@@ -97,6 +100,26 @@ def each_session(repository: Repository, **filters: Any) -> Iterator[Session]:
         yield from page.items
         if not (cursor := page.next_cursor):
             return
+
+
+@contextmanager
+def locked(repository: Repository, session: int | str) -> Iterator[Repository]:
+    """A transaction that holds a session's lock.
+
+    Taking it may meet a deadlock. Nothing is lost by then, so it is tried again.
+    """
+    for attempt in count(1):
+        try:
+            with ExitStack() as taking:
+                transaction = taking.enter_context(repository.transaction())
+                transaction.set_state(session, {})
+                holding = taking.pop_all()
+            break
+        except TransientError:
+            if attempt == _LOCK_ATTEMPTS or in_transaction(repository):
+                raise
+    with holding:
+        yield transaction
 
 
 def free_key(transaction: Repository, key: str) -> None:
