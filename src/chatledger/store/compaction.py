@@ -298,8 +298,9 @@ def _last_instruction(scope: Scope, row: SessionRow, active: Sequence[Any]) -> i
 
 def unarchive(scope: Scope, row: SessionRow, since: int, *which: Condition) -> None:
     """Undo the compactions from the stamp `since` on. Deleted summaries stay archived."""
-    # SQLite seeks by the first of these bounds; PostgreSQL's index needs the second.
-    undone = of_session(row.session_id), _c.compacted_at >= since, _c.compacted_at > ZERO, *which
+    # PostgreSQL's partial index needs the looser bound too. SQLite might seek by that one.
+    loose = [_c.compacted_at > ZERO] * (scope.connection.dialect.name == "postgresql")
+    undone = of_session(row.session_id), _c.compacted_at >= max(since, 1), *loose, *which
     for state in (_c.deleted_at == ZERO, and_(DELETED, ~_c.is_summary)):  # Each has an index.
         set_columns(scope, *undone, state, compacted_at=0)
 
