@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, NullPool, create_engine, make_url
+from sqlalchemy import URL, Connection, NullPool, create_engine, make_url, select
 
 from benchmarks.conversation import conversation
-from chatledger import Repository
+from chatledger import Repository, metadata
 
 SQLITE, POSTGRES, MARIADB = "SQLite", "PostgreSQL", "MariaDB"
 # Short messages keep indexing a million of them within minutes, and only favour a scan.
 FILLER_SESSION, FILLER_BYTES = 500, 60
 FILLER = (
-    f"The table is filled with forks of one session of {FILLER_SESSION} messages of about"
+    f"The table is filled with copies of one session of {FILLER_SESSION} messages of about"
     f" {FILLER_BYTES} bytes."
 )
 _FORCE = " WITH (FORCE)"
@@ -138,10 +138,14 @@ def crowd(url: URL, count: int) -> None:
     """Fill an empty database with `count` messages, as `FILLER` says."""
     with Repository(url) as repo:
         repo.upgrade()
-        repo.create_session(key="filler")
-        repo.append("filler", *conversation(FILLER_SESSION, FILLER_BYTES))
-        for forks in range(1, count // FILLER_SESSION):
-            repo.fork_session("filler")
-            if forks == 500:  # Plans made for empty tables would slow the rest down.
-                settle(url)
+        first = repo.create_session().session_id
+        repo.append(first, *conversation(FILLER_SESSION, FILLER_BYTES))
+    done, wanted = 1, count // FILLER_SESSION
+    with connect(url) as connection:
+        while more := min(done, wanted - done):
+            for table in (metadata.tables[f"chatledger_{t}"] for t in ("sessions", "messages")):
+                copies = (c + done if c.name == "session_id" else c for c in table.c)
+                some = select(*copies).where(table.c.session_id < first + more)
+                connection.execute(table.insert().from_select(table.c.keys(), some))
+            done += more
     settle(url)
