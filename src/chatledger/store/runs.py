@@ -256,8 +256,8 @@ class RunMethods(BaseRepository):
         """
         scope = self._scope
         row = lock_session(scope, session)
-        known = select_runs(scope, in_session(runs, row.session_id), _r.key == key)
-        if known and known[0].holder:
+        known = _named_run(scope, row.session_id, key)
+        if known and known.holder:
             raise ConflictError(f"the key {key!r} is that of a run from `start_run`")
         if parent_id:
             find_run(scope, row.session_id, parent_id)
@@ -272,9 +272,9 @@ class RunMethods(BaseRepository):
         }
         if not known:
             return _bare(scope, insert_run(scope, row, started_at=now, **first, **latest))
-        change_run(scope, known[0], **latest)
+        change_run(scope, known, **latest)
         put_columns(scope, row, {"written_at": now})
-        return to_run(scope, find_run(scope, row.session_id, known[0].run_id))
+        return to_run(scope, find_run(scope, row.session_id, known.run_id))
 
 
 def end_run(scope: Scope, run: Any, status: RunStatus, error: str = "") -> None:
@@ -577,8 +577,25 @@ def open_runs(scope: Scope, session_id: int, *which: Condition) -> Sequence[Any]
     return sorted(found, key=lambda run: run.run_id)
 
 
+# Built once, since each turn of a framework runs these: building takes longer than running.
+_HERE = in_session(runs, bindparam("session"))
+_HIGHEST = select(_r.run_id).where(_HERE).order_by(_r.run_id.desc()).limit(1)
+_INSERT = runs.insert()
+_CHANGE = runs.update().where(_HERE, _r.run_id == bindparam("run"))
+
+
+@cache
+def _by_name(by_key: bool) -> Select[Any]:
+    return _selected().where(_HERE, (_r.key if by_key else _r.run_id) == bindparam("run"))
+
+
+def _named_run(scope: Scope, session_id: int, name: int | str, locked: bool = True) -> Any:
+    query = current_read(scope, _by_name(isinstance(name, str)), locked)
+    return scope.execute(query, session=session_id, run=name, now=now_ms()).first()
+
+
 def find_run(scope: Scope, session_id: int, run_id: int, locked: bool = True) -> Any:
-    for run in select_runs(scope, in_session(runs, session_id), _r.run_id == run_id, locked=locked):
+    if run := _named_run(scope, session_id, run_id, locked):
         return run
     raise NotFoundError(f"the session has no run {run_id}")
 
@@ -602,11 +619,11 @@ def messages_of_run(scope: Scope, session: int | str, run_id: int) -> Condition:
 def insert_run(scope: Scope, row: SessionRow, **values: Any) -> Any:
     """Ids count up from a random one, so the highest in a session is the latest."""
     scope.settings.check_bytes(len(to_json(values)), "this run")
-    highest = select(_r.run_id).where(in_session(runs, row.session_id)).order_by(_r.run_id.desc())
-    run_id = (scope.execute(current_read(scope, highest.limit(1))).scalar() or new_id()) + 1
+    highest = scope.execute(current_read(scope, _HIGHEST), session=row.session_id).scalar()
+    run_id = (highest or new_id()) + 1
     place = {"owner": scope.owner, "session_id": row.session_id, "run_id": run_id}
     start = {"status": "running", "started_at": now_ms(), "follows": row.last_position}
-    scope.execute(runs.insert(), **_BLANK_RUN | place | start | values)
+    scope.execute(_INSERT, **_BLANK_RUN | place | start | values)
     put_columns(scope, row, {"written_at": now_ms()})
     return find_run(scope, row.session_id, run_id)
 
@@ -619,8 +636,7 @@ _BLANK_RUN: dict[str, Any] = {
 
 
 def change_run(scope: Scope, run: Any, **values: Any) -> None:
-    this = in_session(runs, run.session_id), _r.run_id == run.run_id
-    scope.execute(runs.update().where(*this).values(values))
+    scope.execute(_CHANGE, session=run.session_id, run=run.run_id, **values)
 
 
 def undecided(run: Any) -> list[str]:
