@@ -15,6 +15,7 @@ from decimal import Decimal
 from importlib.metadata import version
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
 from sqlalchemy import make_url
 
 import chatledger as cl
@@ -75,14 +76,35 @@ def fill_product(repo):
     repo.set_state(None, {"sketch": b"\x89\0"})
 
 
+def fill_runs(repo):
+    """An upload, a run with a sub-agent, one that failed and one that waits, and their spend."""
+    usage = cl.Usage(prompt_tokens=7, completion_tokens=2, cost=Decimal("0.25"))
+    upload = repo.put_media(b"\x89PNG small", "image/png")
+    repo.create_session(key="agent")
+    with repo.start_run("agent", key="first", name="lead") as run:
+        run.append(cl.ChatMessage(role="user", parts=[upload]), calling("c1"))
+        with run.start_run(name="helper", call_id="c1") as child:
+            child.append(user("brief"), assistant("notes", model="m", usage=usage))
+        run.append(result("c1", "notes"), assistant("done", model="m", usage=usage))
+    repo.record_usage(usage, model="titles", session="agent", key="title")
+    repo.record_run("agent", "theirs", status="failed", error=ODD)
+    with repo.start_run("agent") as run:
+        run.append(user("book it"), calling("c2"))
+        run.request_approval("c2")
+
+
 def options(folder):
     """What a repository needs to open the fixtures in `folder`."""
     return {"keys": [KEY], "media": "database"} if folder.name.endswith("-sealed") else {}
 
 
+def dumped(values):
+    return [to_jsonable_python(value) for value in values]
+
+
 def contents(root):
     """All that the public API shows. Reading a deleted session means restoring it for a moment."""
-    found = {}
+    found = {"spend of an erased owner": dumped(root.for_owner("heir").usage(by="model"))}
     for repo in map(root.for_owner, OWNERS):
         found[f"state of {repo.owner}"] = repr(repo.get_state(None))
         for session in repo.list_sessions().items + repo.list_sessions(deleted=True).items:
@@ -92,8 +114,16 @@ def contents(root):
                     session.key, include_compacted=True, include_deleted=True
                 )
                 name = f"{repo.owner}/{session.key}"
-                found[name] = [value.model_dump(mode="json") for value in (session, *stored)]
+                found[name] = dumped([session, *stored])
                 found[f"state of {name}"] = repr(view.get_state(session.key))
+                found[f"spend of {name}"] = dumped(view.usage(session.key, by=["run", "model"]))
+                runs = view.list_runs(session.key).items
+                found[f"runs of {name}"] = dumped(runs)
+                found[f"sub-agents of {name}"] = [
+                    dumped(view.list_messages(session.key, run=run.run_id))
+                    for run in runs
+                    if run.parent_id
+                ]
                 found[f"variants of {name}"] = [
                     variant.model_dump(mode="json")
                     for message in stored
@@ -134,6 +164,9 @@ def save(folder, scratch):
         for repo in map(root.for_owner, OWNERS):
             fill(repo)
             fill_product(repo)
+            fill_runs(repo)
+        fill_runs(root.for_owner("gone"))
+        root.for_owner("gone").erase_owner(bill_to="heir")
         root.export_file(folder / "backup.jsonl", format="chatledger", all_owners=True)
         root.export_history("chat", folder / "history.json", include_compacted=True)
         (folder / "contents.json").write_text(json.dumps(contents(root)) + "\n")

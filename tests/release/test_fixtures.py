@@ -35,6 +35,12 @@ def assert_whole(root, release):
     assert texts(repo.get_context("chat").messages)[:3] == ["rules", "last summary", "second"]
     repo.rewind("chat", 2**63 - 1)
     assert [message.key for message in repo.list_messages("chat")] == [None, "k"]
+    if "/agent" in saved:
+        [upload] = repo.list_messages("agent", load_media=False)[0].parts
+        assert repo.get_media(upload.media_id) == b"\x89PNG small"
+        repo.decide_call("agent", "c2", approved=True)
+        with repo.resume_run("agent") as run:
+            assert [call.id for call in run.approved] == ["c2"]
 
 
 def load(release, backend, empty_url):
