@@ -351,7 +351,7 @@ def _fold_if_due(store: Store, prefix: str | None) -> None:
         owners = store.read(Scope.scalars, due.with_only_columns(_s.owner).distinct())
         views, due = [replace(store, owner=owner) for owner in owners], _due(None)
     for view in views:
-        while view.scan(_try_to_fold, due) == FOLD_SIZE:
+        while view.scan(_try_to_fold, due) >= FOLD_SIZE:  # A planner may run the limit again.
             pass
 
 
