@@ -34,6 +34,7 @@ from tests.context.histories import (
 )
 from tests.contract.helpers import chat
 from tests.databases import plain_engine
+from tests.sealed import only_plain
 
 BUDGET = {"max_messages": 12}
 
@@ -101,6 +102,7 @@ def test_nor_is_the_blank_reply_of_a_run_that_had_nothing_to_put_back(repo, othe
     assert repo.get_context("chat", **BUDGET) == afresh(other, **BUDGET) != before
 
 
+@only_plain
 @pytest.mark.parametrize("job", ["reencrypt", "move_media"])
 def test_max_bytes_goes_by_the_sizes_that_a_job_has_left(connect, empty_url, job):
     data = base64.b64encode(bytes(30_000)).decode()
@@ -119,6 +121,7 @@ def test_max_bytes_goes_by_the_sizes_that_a_job_has_left(connect, empty_url, job
     assert warm == [afresh(repo, max_bytes=budget) for budget in budgets]
 
 
+@only_plain  # Its budget goes by stored sizes.
 def test_media_stays_or_goes_however_far_an_earlier_turn_had_to_read(repo, other):
     data = base64.b64encode(bytes(6000)).decode()
     picture = ChatMessage(role="user", parts=[ImagePart(data=data, mime_type="image/png")])

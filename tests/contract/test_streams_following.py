@@ -260,7 +260,7 @@ def test_a_delta_that_waits_for_its_save_is_not_overtaken_in_memory(url, run):
 
 
 KILLED_WRITER = """
-import os, sys, chatledger
+import os, sys, chatledger, tests.sealed
 repo = chatledger.Repository(sys.argv[1]).for_owner(sys.argv[2])
 with repo.stream_message("chat", save_interval=1) as reply:
     reply.add_text("Saved")
