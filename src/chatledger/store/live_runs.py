@@ -59,8 +59,8 @@ from chatledger.store.runs import (
     has_left_line,
     insert_run,
     mark_calls,
+    named_run,
     open_runs,
-    select_runs,
     undecided,
     written_by,
 )
@@ -269,7 +269,7 @@ class LiveRunMethods(BaseRepository):
 
         def start(scope: Scope) -> Any:
             row = lock_session(scope, session, expected_version)
-            if key and select_runs(scope, in_session(runs, row.session_id), _r.key == key):
+            if key and named_run(scope, row.session_id, key):
                 raise ConflictError(f"the session already has a run with the key {key!r}")
             # First, since the end of an earlier run may put another line in this message's place.
             is_current = replacing and not rows.outline(scope, row.session_id, replacing).line

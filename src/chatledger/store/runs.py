@@ -256,7 +256,7 @@ class RunMethods(BaseRepository):
         """
         scope = self._scope
         row = lock_session(scope, session)
-        known = _named_run(scope, row.session_id, key)
+        known = named_run(scope, row.session_id, key)
         if known and known.holder:
             raise ConflictError(f"the key {key!r} is that of a run from `start_run`")
         if parent_id:
@@ -589,13 +589,13 @@ def _by_name(by_key: bool) -> Select[Any]:
     return _selected().where(_HERE, (_r.key if by_key else _r.run_id) == bindparam("run"))
 
 
-def _named_run(scope: Scope, session_id: int, name: int | str, locked: bool = True) -> Any:
+def named_run(scope: Scope, session_id: int, name: int | str, locked: bool = True) -> Any:
     query = current_read(scope, _by_name(isinstance(name, str)), locked)
     return scope.execute(query, session=session_id, run=name, now=now_ms()).first()
 
 
 def find_run(scope: Scope, session_id: int, run_id: int, locked: bool = True) -> Any:
-    if run := _named_run(scope, session_id, run_id, locked):
+    if run := named_run(scope, session_id, run_id, locked):
         return run
     raise NotFoundError(f"the session has no run {run_id}")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import select
 
-from chatledger.db.schema import runs, sessions
-from chatledger.db.scope import Scope, in_session, now_ms, owned, sealer_of
+from chatledger.db.schema import sessions
+from chatledger.db.scope import Scope, now_ms, owned, sealer_of
 from chatledger.errors import ChatLedgerError, FormatError, NotFoundError
 from chatledger.formats.claude_code import HEAD, NAME, Plan, Step, labels, session_key
 from chatledger.formats.shared.wire import Json, string
@@ -18,7 +18,7 @@ from chatledger.models import Message, Session
 from chatledger.store.appending import add_messages, place_in, stamped
 from chatledger.store.conditions import starts_with
 from chatledger.store.rows import fetch_by_name
-from chatledger.store.runs import change_run, insert_run, select_runs
+from chatledger.store.runs import change_run, insert_run, named_run
 from chatledger.store.sessions import insert_session, lock_session, put_columns, record_write
 from chatledger.store.state import put_state, read_state
 from chatledger.transfer.conversations import Conversation, ImportEntry, milliseconds
@@ -135,8 +135,8 @@ def _take(scope: Scope, session_id: int, step: Step, previous: int) -> int:
     row, report = lock_session(scope, session_id), step.report(previous)
     times = [message.created_at for message in step.messages if message.created_at] or [now_ms()]
     first = {name: report[name] for name in ("name", "call_id", "parent_id")}
-    known = select_runs(scope, in_session(runs, session_id), runs.c.key == step.key)
-    run = known[0] if known else insert_run(scope, row, key=step.key, started_at=times[0], **first)
+    known = named_run(scope, session_id, step.key)
+    run = known or insert_run(scope, row, key=step.key, started_at=times[0], **first)
     ending: dict[str, Any] = {
         "status": "stopped" if step.status == "running" else step.status,
         "error": sealer_of(scope).write_text(step.error),

@@ -106,7 +106,7 @@ def each_session(repository: Repository, **filters: Any) -> Iterator[Session]:
 def locked(repository: Repository, session: int | str) -> Iterator[Repository]:
     """A transaction that holds a session's lock.
 
-    Taking it may meet a deadlock. Nothing is lost by then, so it is tried again.
+    If the database is busy, taking the lock is tried three times, or once inside a transaction.
     """
     for attempt in count(1):
         try:

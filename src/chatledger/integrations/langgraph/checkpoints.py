@@ -91,17 +91,16 @@ def records(
     *,
     before: str | None = None,
     page: int = _LARGEST_PAGE,
-    **options: Any,
 ) -> Iterator[Record]:
     """The checkpoints whose names are below `before`, newest first within each namespace."""
-    return _records(thread, _entries(thread, _prefix(namespace), before, page, **options))
+    return _records(thread, _entries(thread, _prefix(namespace), before, page))
 
 
 def _entries(
-    thread: Thread, prefix: str, before: str | None, page: int, **options: Any
+    thread: Thread, prefix: str, before: str | None, page: int
 ) -> Iterator[tuple[str, bytes]]:
     while True:
-        found = thread.state_under(prefix, before=before, last=page, **options)
+        found = thread.state_under(prefix, before=before, last=page)
         yield from reversed(found.items())
         if len(found) < page:
             return
