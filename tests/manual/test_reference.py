@@ -26,7 +26,9 @@ def test_help_shows_plain_types():
 
 
 @pytest.mark.parametrize("kind", ["Repository", "AsyncRepository"])
-def test_an_editor_shows_a_method_and_jumps_to_its_code(kind):
+def test_an_editor_shows_a_method_and_jumps_to_its_code(kind, monkeypatch, tmp_path):
+    # Workers that share its cache may read a file that the other is writing.
+    monkeypatch.setattr("jedi.settings.cache_directory", str(tmp_path))
     code = f"from chatledger import {kind}\n{kind}('').for_owner('ann').update_message"
     project = jedi.Project(Path(chatledger.__file__).parents[1])
     script = jedi.Script(code, project=project, environment=jedi.InterpreterEnvironment())
