@@ -16,10 +16,10 @@ from chatledger.transfer import history_format as history
 from tests.formats import rules
 from tests.formats import samples as s
 
-OLD = "my PIN is 4921"
-ARGS, SPELLED = {"pin": 4921}, '{ "pin": 4921 }'
+OLD = "my PIN is 49217305"
+ARGS, SPELLED = {"pin": 49217305}, '{ "pin": 49217305 }'
 IMAGE = {"type": "image", "source": {"type": "url", "url": s.IMAGE_URL}}
-LOGPROBS = [{"token": "4921", "logprob": -0.1}]
+LOGPROBS = [{"token": "49217305", "logprob": -0.1}]
 
 
 def chat(wire):
@@ -48,10 +48,10 @@ def ai_reply(*parts, **fields):
 
 TEXTS = [
     chat(s.assistant(OLD, refusal=OLD, audio={"id": "a", "transcript": OLD})),
-    chat(s.assistant('{"pin":4921}', parsed=ARGS)),
+    chat(s.assistant('{"pin":49217305}', parsed=ARGS)),
     responses(s.item_message() | {"content": [s.text(OLD, "output_text", logprobs=LOGPROBS)]}),
-    anthropic(s.assistant([s.text(OLD, citations=[{"cited_text": "4921"}])])),
-    anthropic(s.user([IMAGE, s.text(OLD, citations=[{"cited_text": "4921"}])])),
+    anthropic(s.assistant([s.text(OLD, citations=[{"cited_text": "49217305"}])])),
+    anthropic(s.user([IMAGE, s.text(OLD, citations=[{"cited_text": "49217305"}])])),
     lc_reply(OLD, response_metadata={"logprobs": LOGPROBS}, additional_kwargs={"refusal": OLD}),
     lc_reply([s.text(OLD, annotations=[{"cited_text": OLD}])], additional_kwargs={"parsed": ARGS}),
     ai_reply(ai.TextPart(OLD, provider_name="a", provider_details={"logprobs": LOGPROBS})),
@@ -72,7 +72,7 @@ REASONINGS = [
     chat(s.assistant(reasoning_content=OLD, thinking_blocks=[s.thinking(OLD)])),
     responses(s.item_reasoning("rs_1", OLD, "so"), s.item_message()),
     anthropic(s.assistant([s.thinking(OLD), s.text("Hi")])),
-    gemini({"text": OLD, "thought": True}, {"text": "Hi", "thoughtSignature": "4921"}),
+    gemini({"text": OLD, "thought": True}, {"text": "Hi", "thoughtSignature": "49217305"}),
     lc_reply("Hi", additional_kwargs={"reasoning_content": OLD, "reasoning": OLD}),
     ai_reply(
         ai.ThinkingPart(OLD, provider_name="a", provider_details={"raw_content": [OLD]}),
@@ -105,7 +105,7 @@ def redact(message):
 
 
 def assert_replaced(codec, edited, shown):
-    assert "4921" not in edited.model_dump_json()
+    assert "49217305" not in edited.model_dump_json()
     assert shown in str(codec.encode([edited]))
 
 
@@ -170,7 +170,7 @@ def test_the_store_keeps_no_old_text(chats):
     chats.create_session(key="s")
     [stored] = chats.append("s", *formats.openai_chat.decode(REASONINGS[0][1]))
     chats.update_message("s", stored.message_id, reasoning_content="removed")
-    assert "4921" not in str([(m.extras, m.reasoning) for m in chats.list_messages("s")])
+    assert "49217305" not in str([(m.extras, m.reasoning) for m in chats.list_messages("s")])
 
 
 @pytest.mark.parametrize(("codec", "source"), [*TEXTS, *UNKNOWN, *REASONINGS, *CALLS])
@@ -188,7 +188,7 @@ def test_a_redaction_leaves_nothing_in_a_hosts_extras_or_a_files():
     prompt = {"content": OLD, "draft": OLD, "id": 7, "chatledger": {"later": OLD}}
     _, [message] = history.decode({"version": 1, "messages": [{"message": prompt}]}, "file")
     message.extras |= {OLD: OLD, "gemini": OLD, "adk": {"fields": [OLD]}, "langchain": [OLD]}
-    assert "4921" not in redact(message).model_dump_json()
+    assert "49217305" not in redact(message).model_dump_json()
     assert redact(message).extras["history"]["fields"] == {"id": 7}
 
 

@@ -154,7 +154,7 @@ def test_an_import_that_adds_anything_ends_idleness(local, clock, versions):
 
 def secretive(*paths):
     chat = chatgpt(*paths)
-    chat["mapping"]["b"]["message"]["content"]["parts"] = ["card 4111"]
+    chat["mapping"]["b"]["message"]["content"]["parts"] = ["card 4111 1111"]
     return array(chat)
 
 
@@ -164,14 +164,14 @@ def test_a_later_export_does_not_bring_back_what_was_redacted(repo, options):
     repo.redact_message(KEY, repo.list_messages(KEY)[1].message_id)
     for paths in ["abc"], ["abc", "ax"], ["ax", "aby", "abcd"]:
         assert not repo.import_file(secretive(*paths), **options).failed
-    assert b"4111" not in exported(repo, "chatledger", encrypt=False)
+    assert b"4111 1111" not in exported(repo, "chatledger", encrypt=False)
 
 
 def test_what_was_redacted_in_a_fork_does_not_come_back_as_a_variant(local):
     _, fork = local.import_file(secretive("ab", "ax"), branches=True).imported
     local.redact_message(fork.key, local.list_messages(fork.key)[1].message_id)
     assert local.import_file(secretive("ab", "ax")).imported
-    assert b"4111" not in exported(local, "chatledger")
+    assert b"4111 1111" not in exported(local, "chatledger")
 
 
 @pytest.mark.parametrize("redacted", [0, 1])

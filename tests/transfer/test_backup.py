@@ -334,13 +334,13 @@ def test_a_restore_that_adds_anything_ends_idleness(local, clock):
 
 def test_a_restore_does_not_bring_back_what_was_redacted(local):
     source, target = local.for_owner("a"), local.for_owner("b")
-    [message] = source.append(source.create_session(key="s").session_id, user("4111"))
+    [message] = source.append(source.create_session(key="s").session_id, user("4111 1111"))
     restored(target, exported(source, "chatledger"))
     target.redact_message("s", message.message_id)
     for _ in range(3):  # The backup's version is lower, the same, and higher.
         assert not restored(target, exported(source, "chatledger")).imported
-        source.append("s", user("more"), state={"copy": "4111"})
-    assert b"4111" not in exported(target, "chatledger")
+        source.append("s", user("more"), state={"copy": "4111 1111"})
+    assert b"4111 1111" not in exported(target, "chatledger")
 
 
 def test_damaged_bytes_in_state_are_refused(local):
