@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 from sqlalchemy import create_engine, make_url
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
-from chatledger import InvalidInputError, Repository, StorageError, TransientError
+from chatledger import AsyncRepository, InvalidInputError, Repository, StorageError, TransientError
 from chatledger.db.engines import dialect_named, driver_url
 from tests.contract.helpers import chat, texts
 from tests.databases import SERVERS, execute
@@ -218,6 +219,15 @@ def test_an_old_sqlite_is_refused(monkeypatch):
     for source in ("sqlite://", engine):
         with pytest.raises(StorageError, match=r"SQLite 3\.36 or later; this Python has 3\.35\.5"):
             Repository(source)
+
+
+def test_an_engine_on_an_aiosqlite_that_keeps_locks_is_refused(monkeypatch):
+    engine = create_async_engine("sqlite+aiosqlite://")
+    AsyncRepository(engine)
+    monkeypatch.setattr("aiosqlite.__version__", "0.22.0")
+    with pytest.raises(StorageError, match=r"aiosqlite 0\.22\.1 or later"):
+        AsyncRepository(engine)
+    AsyncRepository("sqlite://")
 
 
 def test_a_bare_url_gets_into_a_server_that_insists_on_tls(connect, tls_url):

@@ -1,12 +1,14 @@
 """SQLite. The driver opens a transaction at the first write, so writers lock before they read."""
 
 import os
+import re
 import sqlite3
 import threading
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,6 +32,7 @@ from chatledger.errors import InvalidInputError, SchemaError, StorageError
 
 BUSY_SECONDS = 30
 LOWEST_VERSION = 3, 36  # It brought databases in memory that several connections can share.
+LOWEST_AIOSQLITE = 0, 22, 1  # Before it, a cancelled call keeps the database locked.
 _DRIVER_OPTIONS = {
     *("timeout", "isolation_level", "detect_types", "check_same_thread", "cached_statements")
 }
@@ -44,6 +47,10 @@ _FAULTS: dict[str, Fault] = {
 _FTS = "chatledger_search_fts"
 # Closing a file drops all of the process's locks on it, so none may be taken while it is created.
 _creating = threading.Lock()
+
+
+def _numbers_of(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", import_module(package).__version__)))
 
 
 def _file(url: URL) -> Path | None:
@@ -107,6 +114,10 @@ class SQLite(Dialect):
         if found < LOWEST_VERSION:
             lowest, here = (".".join(map(str, parts)) for parts in (LOWEST_VERSION, found))
             raise StorageError(f"chatledger needs SQLite {lowest} or later; this Python has {here}")
+        if engine.driver == "aiosqlite" and _numbers_of("aiosqlite") < LOWEST_AIOSQLITE:
+            raise StorageError(
+                "this engine needs aiosqlite 0.22.1 or later; upgrade that, or give a URL instead"
+            )
 
     def configure(self, engine: Engine) -> None:
         in_memory = engine.url.query.get("vfs") == "memdb"
