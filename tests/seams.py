@@ -23,7 +23,7 @@ LIMITS = {
     "unfolded_entries": ["store.usage.UNFOLDED"],
     "fold_size": ["store.usage.FOLD_SIZE"],
     "remembered_rows": ["store.context.REMEMBERED_ROWS"],
-    "memory_bytes": ["db.memory.MEMORY_BYTES"],
+    "memory_bytes": ["cache.CACHE_BYTES"],
     "ledger_page": ["store.ledger.PAGE_SIZE"],
     "longest_searched_in_a_batch": ["store.search._LONGEST_IN_A_BATCH"],
     "media_timeout_seconds": ["db.objects.TIMEOUT_SECONDS"],

@@ -15,6 +15,7 @@ from chatledger.models.messages import PART_TYPES
 PACKAGE = Path(chatledger.__file__).parent
 LAYERS = [
     ["errors", "models"],
+    ["cache"],
     ["context"],
     ["formats"],
     ["db"],

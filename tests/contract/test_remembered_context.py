@@ -236,6 +236,16 @@ def test_owners_with_the_same_key_are_kept_apart(connect, url):
         assert texts(view.get_context("chat", **BUDGET))[-1] == view.owner
 
 
+def test_a_context_in_a_transaction_leaves_what_is_remembered(repo, reads):
+    chat(repo, *[user("x" * 500), reply("y" * 500)] * 15, key="a")
+    repo.get_context("a", **BUDGET)
+    with repo.transaction() as transaction:
+        transaction.get_context("a", **BUDGET)
+    reads.clear()
+    repo.get_context("a", **BUDGET)
+    assert reads == [1]
+
+
 def test_the_memory_is_bounded_in_bytes(repo, limit, reads):
     limit(memory_bytes=150_000)
     for key in "abc":
@@ -267,7 +277,7 @@ def test_the_bound_holds_for_what_the_objects_really_take(url, limit, fields):
                 repo.get_context(key, **BUDGET)
             gc.collect()
             full = tracemalloc.get_traced_memory()[0]
-            root._store.database.memory.clear()
+            root._store.database.cache.clear()
             held = full - tracemalloc.get_traced_memory()[0]
         finally:
             tracemalloc.stop()

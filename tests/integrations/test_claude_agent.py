@@ -8,7 +8,14 @@ import claude_agent_sdk as sdk
 import pytest
 from claude_agent_sdk.testing import run_session_store_conformance
 
-from chatledger import AsyncRepository, FormatError, ImportLimits, LimitError, Repository
+from chatledger import (
+    AsyncRepository,
+    ConflictError,
+    FormatError,
+    ImportLimits,
+    LimitError,
+    Repository,
+)
 from chatledger.formats import anthropic
 from chatledger.integrations.claude_agent import ChatLedgerSessionStore
 from tests.dumps import raw_dump
@@ -189,6 +196,30 @@ def test_the_chain_closes_over_a_deleted_message(filled, chats, run):
     before = [message.uuid for message in read()]
     chats.delete_message(CHAT, saying(chats, "Stay in town").message_id)
     assert [message.uuid for message in read()] == [u for u in before if u != t.main()[9]["uuid"]]
+
+
+@pytest.mark.parametrize("remove", ["erase_owner", "purge_session", "delete_session"])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_running_agent_does_not_bring_back_what_was_removed(
+    filled, chats, run, remove, is_resumed
+):
+    store = ChatLedgerSessionStore(chats) if is_resumed else filled
+    if is_resumed:
+        run(store.load(KEY))
+    getattr(chats, remove)(*[CHAT] * (remove != "erase_owner"))
+    later, compacted = t.Transcript(later=True), t.Transcript(compacted=True)
+    later.last = t.main().last
+    later.user("And my passport?")
+    compacted.add("system", subtype="compact_boundary", logicalParentUuid=later.last)
+    title = [{"type": "ai-title", "aiTitle": "Porto"}]
+    for key, entries in (KEY, later), (KEY, compacted), (KEY, title), (SUB_KEY, t.subagent()):
+        assert run(store.load(key)) is None
+        with pytest.raises(ConflictError, match="deleted"):
+            run(store.append(key, entries))
+    assert chats.list_sessions().items == []
+    run(store.append(KEY, t.main()))  # A transcript from its start is a new one.
+    run(store.append(KEY, later))
+    assert run(store.load(KEY)) == [*t.main(), *later]
 
 
 def test_a_backup_resumes_and_an_erasure_leaves_nothing(alone, run):

@@ -193,7 +193,7 @@ def test_appends_that_the_database_has_lost_are_forgotten(adapter, url, chats, r
 
 
 @any_writers
-@pytest.mark.filterwarnings("ignore:.*a tool call without a result")
+@pytest.mark.filterwarnings("error:.*without its call", "ignore:.*a tool call without a result")
 def test_a_late_result_finds_its_call(adapter, async_chats, run):
     said = [ChatMessage(role=role, content="Hm.") for role in ("user", "assistant", "user")]
     call = ChatMessage(role="assistant", tool_calls=[ToolCall(id="c1", name="weather")])
@@ -235,12 +235,27 @@ TIES = {
 
 @pytest.mark.parametrize("adapter", [sdk], indirect=True)
 @pytest.mark.parametrize("tie", TIES)
+@pytest.mark.filterwarnings("error::chatledger.ChatLedgerWarning")
 def test_an_item_is_written_with_the_earlier_ones_in_view(adapter, chats, run, tie):
     for said in TIES[tie]:
         chats.append("s", ChatMessage(role="user", content="And?"), *said, ChatMessage(**REPLY))
         for text in "de":
             assert run(adapter.read()) == run(adapter.fresh())
             run(adapter.turn(text))
+
+
+@pytest.mark.parametrize("adapter", [sdk], indirect=True)
+def test_items_of_a_chat_completions_model_leave_the_start_unread(adapter, url, chats, run):
+    """The SDK gives them all the same id."""
+    for number in range(4):
+        call = {"type": "function_call", "name": "weather", "arguments": "{}", "id": "__fake_id__"}
+        result = {"type": "function_call_output", "output": "Rain"}
+        items = [item | {"call_id": f"c{number}"} for item in (call, result)]
+        turn = [{"role": "user", "content": "And?"}, *items, answer("__fake_id__")]
+        chats.append("s", *openai_responses.decode({"input": turn}))
+        assert run(adapter.read()) == run(adapter.fresh())
+    behind_its_back(url, chats, OVERWRITE)
+    assert "'secret 0'" in repr(run(adapter.read())[0])
 
 
 @pytest.mark.parametrize(

@@ -618,10 +618,10 @@ search_terms = Table(
 )
 
 
-def forcing_index(statement: S, table: Table, name: str) -> S:
-    """Leave MariaDB's and MySQL's planners no choice. Other databases ignore this."""
+def forcing_index(statement: S, table: Table, name: str = "") -> S:
+    """Hold MariaDB and MySQL to an index, by default the key. Other databases ignore this."""
+    hint = f"FORCE INDEX ({PREFIX + name if name else 'PRIMARY'})"
     for dialect in ("mysql", "mariadb"):
-        hint = f"FORCE INDEX ({PREFIX}{name})"
         statement = statement.with_hint(selectable=table, text=hint, dialect_name=dialect)
     return statement
 

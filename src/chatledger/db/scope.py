@@ -5,12 +5,12 @@ It also has the database's list of the keys that have encrypted it, which every 
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from importlib.util import find_spec
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import PositiveInt, TypeAdapter
 from sqlalchemy import (
@@ -40,6 +40,7 @@ from chatledger.models import Message
 from chatledger.models.messages import checked
 from chatledger.models.results import Embedder
 
+T = TypeVar("T")
 Price = Callable[[Message], Decimal | None]
 MAX_APPEND_MESSAGES = 100_000
 MAX_APPEND_BYTES = 256 * 1024 * 1024
@@ -125,6 +126,11 @@ class Scope:
     def execute(self, statement: Executable, **parameters: Any) -> "CursorResult[*tuple[Any, ...]]":
         parameters["of_owner"] = self.owner
         return self.connection.execute(statement, parameters, execution_options=self.options)
+
+    def execute_each(self, statement: Executable, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Run a statement for each of these sets of parameters, which name their owner."""
+        if rows:
+            self.connection.execute(statement, rows, execution_options=self.options)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -251,6 +257,11 @@ class Dialect(ABC):
 
     def forget_deleted_terms(self, scope: Scope) -> None:  # noqa: B027
         """Clear what the full-text index still holds of deleted rows, where SQL can read it."""
+
+
+def in_chunks(items: Sequence[T], size: int = 1000) -> list[Sequence[T]]:
+    """By default, as many as one statement may name: drivers limit the number of parameters."""
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def now_us() -> int:

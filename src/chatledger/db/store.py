@@ -33,10 +33,10 @@ from sqlalchemy import (
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.util.concurrency import await_only, greenlet_spawn, in_greenlet
 
+from chatledger.cache import Cache
 from chatledger.db import migrating
 from chatledger.db.engines import dialect_named, dialect_of_server, driver_url, own_engine
 from chatledger.db.failures import ReadOnlyError, RetryableError, connect_failure, failure
-from chatledger.db.memory import Memory
 from chatledger.db.postgres import was_dropped
 from chatledger.db.schema import media, sessions, state
 from chatledger.db.scope import Detour, Scope, Settings, listed_keys, register, writes_as_others_do
@@ -119,7 +119,7 @@ class Database:
     _per_loop: EnginePerLoop | None = None
 
     def __init__(self, source: object, schema: str | None, pgbouncer: bool, is_async: bool) -> None:
-        self.schema, self.schema_checked, self.memory = schema, False, Memory()
+        self.schema, self.schema_checked, self.cache = schema, False, Cache()
         if isinstance(source, str | URL):
             self._open(source, pgbouncer, is_async)
         elif isinstance(source, Engine) and source.dialect.is_async >= is_async and not pgbouncer:
@@ -171,7 +171,7 @@ class Database:
         return work(*args)
 
     def close(self) -> None:
-        self.memory.clear()
+        self.cache.clear()
         if self._per_loop:
             self._per_loop.close()
         elif self.is_own:

@@ -32,6 +32,7 @@ from chatledger.integrations.kit import (
     each_session,
     free_key,
     latest,
+    locked,
     on_line,
     require,
     require_names,
@@ -276,11 +277,9 @@ def _create(repository: Repository, address: _Address, state: Json, now: float) 
 
 
 def _adopt(repository: Repository, address: _Address) -> Session:
-    with suppress(NotFoundError), repository.transaction() as transaction:
-        view = address.view(transaction)
-        stored = view.update_session(address.id, touch=False)  # Takes the session's lock.
-        if not view.get_state(stored.session_id, _CLAIM):
-            view.update_session(address.id, metadata=stored.metadata | address.labels, touch=False)
+    with suppress(NotFoundError), locked(address.view(repository), address.id) as view:
+        if not view.get_state(address.id, _CLAIM):
+            stored = view.update_session(address.id, merge_metadata=address.labels, touch=False)
             view.set_state(stored.session_id, address.claim(stored.updated_at / 1000))
     if session := _get(repository, address, GetSessionConfig()):
         return session
@@ -435,7 +434,7 @@ def _caught_up(
         raise SessionNotFoundError(f"Session {address.id} not found.")
     view, stored = address.view(repository), found.session
     if not found.is_claimed:
-        stored = view.update_session(stored.session_id, metadata=stored.metadata | address.labels)
+        stored = view.update_session(stored.session_id, merge_metadata=address.labels)
     now = _Seen(stored.session_id, stored.version, _last_position(view, stored.session_id))
     # An object from a listing, or from JSON, has only its time to show how much it has seen.
     is_current = seen._replace(version=now.version) == now if seen else found.updated <= updated

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from chatledger import (
     AsyncRepository,
-    ConflictError,
     FormatError,
     InvalidInputError,
     Message,
@@ -27,8 +26,8 @@ from chatledger.integrations.kit import (
     check_repository,
     dig,
     each_session,
-    free_key,
     locked,
+    open_session,
     require,
 )
 
@@ -68,12 +67,7 @@ class _Service:
 
 def _own_session(view: Repository, key: str) -> int:
     """A session that is no chat. By its metadata, listings and idle purges pass it over."""
-    try:
-        return view.get_or_create_session(key, metadata={_STORAGE: True}).session_id
-    except ConflictError:
-        with view.transaction() as transaction:
-            free_key(transaction, key)
-        return view.get_or_create_session(key, metadata={_STORAGE: True}).session_id
+    return open_session(view, key, metadata={_STORAGE: True}).session_id
 
 
 # Memory

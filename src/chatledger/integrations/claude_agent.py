@@ -15,12 +15,14 @@ from chatledger import (
 )
 from chatledger.formats import claude_code
 from chatledger.integrations.kit import (
+    Cache,
     Json,
     awaited,
     check_repository,
+    dig,
     each_session,
-    free_key,
     locked,
+    open_session,
     require,
 )
 
@@ -38,6 +40,8 @@ from claude_agent_sdk import (
 
 __all__ = ["ChatLedgerSessionStore"]
 
+_ENTRY_BYTES = 400  # Of a key and an id in a `Cache`.
+
 
 class ChatLedgerSessionStore(SessionStore):
     """Keeps each of the SDK's sessions in one of ours, and its sub-agents as child runs there."""
@@ -45,19 +49,34 @@ class ChatLedgerSessionStore(SessionStore):
     def __init__(self, repository: Repository | AsyncRepository) -> None:
         check_repository(repository)
         self._repository = repository
+        self._met = Cache()  # By key, the id of the session that was last loaded or written.
 
     def session_key(self, project_key: str, session_id: str) -> str:
         """The key by which the repository's own methods find one of the SDK's sessions."""
         return claude_code.session_key(project_key, session_id)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        """Store entries, all or none. One whose `uuid` is already stored is passed over."""
-        if entries:
-            await awaited(_append, self._repository, key, entries)
+        """Store entries, all or none. One whose `uuid` is already stored is passed over.
+
+        Entries go on in the session that this store last loaded or wrote. If that is gone, they
+        raise `ConflictError`, so that a running agent cannot bring back what was erased.
+        """
+        if not entries:
+            return
+        met = None if _begin_transcript(key, entries) else self._met.get(_key(key))
+        try:
+            session_id = await awaited(_append, self._repository, key, met, entries)
+        except NotFoundError:
+            raise ConflictError(f"session {_key(key)!r} was deleted while its agent ran") from None
+        self._met.put(_key(key), session_id, _ENTRY_BYTES)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """The entries, with the messages in them as they now are; or None."""
-        return await awaited(_load, self._repository, key)
+        with suppress(NotFoundError):
+            session_id, entries = await awaited(_load, self._repository, key)
+            self._met.put(_key(key), session_id, _ENTRY_BYTES)
+            return entries or None
+        return None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         listed = await awaited(_list, self._repository, project_key)
@@ -69,6 +88,8 @@ class ChatLedgerSessionStore(SessionStore):
     async def delete(self, key: SessionKey) -> None:
         """Soft-delete a session, or a sub-agent's messages. The key may be used again at once."""
         await awaited(_delete, self._repository, key)
+        if not _subpath(key):
+            self._met.pop(_key(key))
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         head = await awaited(_head, self._repository, _key(key))
@@ -91,14 +112,18 @@ def _head(repository: Repository, session: int | str) -> Json:
     return {}
 
 
-def _append(repository: Repository, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+def _begin_transcript(key: SessionKey, entries: list[SessionStoreEntry]) -> bool:
+    """A compaction also starts a chain of parents, but names the entry that it follows."""
+    first = next((entry for entry in entries if dig(entry, "uuid")), None)
+    follows = dig(first, "parentUuid") or dig(first, "logicalParentUuid")
+    return bool(first) and not (follows or _subpath(key))
+
+
+def _append(
+    repository: Repository, key: SessionKey, met: int | None, entries: list[SessionStoreEntry]
+) -> int:
     subpath, labels = _subpath(key), claude_code.labels(key["project_key"])
-    try:
-        session = repository.get_or_create_session(_key(key), metadata=labels).session_id
-    except ConflictError:
-        with repository.transaction() as transaction:
-            free_key(transaction, _key(key))
-        session = repository.get_or_create_session(_key(key), metadata=labels).session_id
+    session = met or open_session(repository, _key(key), metadata=labels).session_id
     with locked(repository, session) as transaction:
 
         def get_messages(keys: list[str], of: str) -> list[Message]:
@@ -110,7 +135,7 @@ def _append(repository: Repository, key: SessionKey, entries: list[SessionStoreE
         plan = claude_code.Plan(subpath, partial(transaction.get_state, session), get_messages)
         plan.add(entries)
         if not plan.added:
-            return
+            return session
         if not subpath:
             telling = _read(transaction, session, "", only_telling=True)
             plan.state[claude_code.HEAD]["telling"] = _telling(key, telling | plan.added)
@@ -122,10 +147,12 @@ def _append(repository: Repository, key: SessionKey, entries: list[SessionStoreE
         transaction.append(session, state=plan.state)  # Unlike `set_state`, that is activity.
         if plan.title:
             transaction.update_session(session, title=plan.title)
+    return session
 
 
-def _load(repository: Repository, key: SessionKey) -> list[SessionStoreEntry] | None:
-    return list(_read(repository, _key(key), _subpath(key)).values()) or None
+def _load(repository: Repository, key: SessionKey) -> tuple[int, list[SessionStoreEntry]]:
+    subpath, session_id = _subpath(key), repository.get_session(_key(key)).session_id
+    return session_id, list(_read(repository, session_id, subpath).values())
 
 
 def _read(

@@ -36,6 +36,7 @@ from chatledger.integrations.kit import (
     answered_calls,
     append,
     awaited,
+    locked,
     on_line,
     remembered,
     require,
@@ -328,16 +329,15 @@ def _read_tail(repository: Repository, key: str, count: int) -> _Tail:
 
 def _pop(repository: Repository, key: str, check: Callable[[Item], None]) -> Item | None:
     """Soft-delete the last item and return it, unless `check` raises."""
-    with repository.transaction() as locked:
-        locked.update_session(key)  # Takes the session's lock.
-        tail = _read_tail(locked, key, 1)
+    with locked(repository, key) as transaction:
+        tail = _read_tail(transaction, key, 1)
         if not tail.items:
             return None
         check(tail.items[-1])
         gone, kept = tail.cut(len(tail.items) - 1)
         for row in gone:
-            locked.delete_message(key, row.message_id)
-        append(locked, key, kept)
+            transaction.delete_message(key, row.message_id)
+        append(transaction, key, kept)
         return tail.items[-1]
 
 
@@ -369,20 +369,19 @@ def _replace_end(
 ) -> bool:
     """Put `items` in the place of `seen.items[start:]`, if the session still ends with those."""
     gone, kept = seen.cut(start)
-    with repository.transaction() as locked:
-        locked.update_session(key)  # Takes the session's lock.
-        current = locked.list_messages(key, last=len(gone))
+    with locked(repository, key) as transaction:
+        current = transaction.list_messages(key, last=len(gone))
         if list(map(_identity, current)) != list(map(_identity, gone)):
             return False
         is_whole = seen.is_all and not start
         if is_whole or any(row.is_summary for row in gone):
-            _archive(locked, key, keep_instructions=not is_whole)
-        else:
-            locked.branch(key, gone[0].message_id)  # Only the start of a history can be archived.
-        append(locked, key, kept)
+            _archive(transaction, key, keep_instructions=not is_whole)
+        else:  # Only the start of a history can be archived.
+            transaction.branch(key, gone[0].message_id)
+        append(transaction, key, kept)
         if is_expired:
-            _delete_leading(locked, key, is_expired)
-        append(locked, key, _repeated(items))
+            _delete_leading(transaction, key, is_expired)
+        append(transaction, key, _repeated(items))
         return True
 
 

@@ -21,7 +21,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.usage import RunUsage
 
 from chatledger import AsyncRepository, Breakdown, ConflictError, Repository, Run
-from chatledger.integrations.kit import RunReport, awaited, check_repository, free_key
+from chatledger.integrations.kit import RunReport, awaited, check_repository, open_session
 from chatledger.integrations.pydantic_ai_messages import NAME, usage_of, usage_of_reply
 
 _REMEMBERED = 10_000
@@ -147,7 +147,7 @@ class ChatLedgerRuns(AbstractCapability[Any]):
         except ConflictError:
             if self.session:
                 raise
-            await awaited(_free, self.repository, session)  # The store uses a deleted id again.
+            await awaited(open_session, self.repository, session)  # The store reuses a deleted id.
             await report.begin(key, name)
         return _Running(report, Recorded(report.root, session))
 
@@ -167,11 +167,6 @@ def count_unsaved(repository: Repository, messages: Sequence[ModelMessage]) -> N
             record.counted.add(time)
             usage, model = usage_of_reply(reply), reply.model_name or ""
             repository.record_usage(usage, model=model, run=record.run)
-
-
-def _free(repository: Repository, key: str) -> None:
-    with repository.transaction() as transaction:
-        free_key(transaction, key)
 
 
 async def _end(ctx: RunContext[Any], running: _Running, outcome: object) -> None:

@@ -158,7 +158,7 @@ def trusted(kind: type[V], fields: dict[str, Any], **state: Any) -> V:
     return value
 
 
-_ATOMS = {str, int, float, bool, bytes, Decimal, type(None)}
+ATOMS = {str, int, float, bool, bytes, Decimal, type(None)}
 
 
 def copied(value: Any) -> Any:
@@ -168,7 +168,7 @@ def copied(value: Any) -> Any:
         return trusted(kind, copied(value.__dict__)) if Value in kind.__mro__ else deepcopy(value)
     twin = value.copy()
     for place, item in value.items() if kind is dict else enumerate(value):
-        if (inner := type(item)) not in _ATOMS:
+        if (inner := type(item)) not in ATOMS:
             is_empty = (inner is dict or inner is list) and not item
             twin[place] = inner() if is_empty else copied(item)
     return twin

@@ -61,9 +61,7 @@ def add_claims(scope: Scope, claims: Claims, marks: Collection[str]) -> None:
     """Make these marks this database's own, by any address now and by this one for good."""
     holders = sorted({claims.address, claims.server})
     rows = [{"owner": "", "holder": h, "mark": mark} for h in holders for mark in sorted(marks)]
-    scope.connection.execute(
-        scope.dialect.upsert(media_claims), rows, execution_options=scope.options
-    )
+    scope.execute_each(scope.dialect.upsert(media_claims), rows)
 
 
 _SQLITE = text("SELECT file FROM pragma_database_list WHERE name = :schema")

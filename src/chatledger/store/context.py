@@ -12,7 +12,7 @@ from operator import add
 from sys import getsizeof
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -33,6 +33,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import NullType
 
+from chatledger.cache import bytes_of
 from chatledger.context import Context, estimate_tokens
 from chatledger.context.blocks import has_thinking
 from chatledger.context.tokens import least_tokens
@@ -40,7 +41,7 @@ from chatledger.context.trimming import KEPT_PER_TOKEN, Horizon, Trimming, split
 from chatledger.context.values import CountTokens, Entry, Thinking, Unanswered
 from chatledger.context.window import Measures, Window
 from chatledger.db.schema import AsText, ByteLength, forcing_index, messages, sessions
-from chatledger.db.scope import Scope
+from chatledger.db.scope import Scope, in_chunks
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import LimitError
 from chatledger.formats.shared.notes import unpin
@@ -131,7 +132,7 @@ class ContextMethods(BaseRepository):
         messages at a time, which spares prompt caches. `thinking="auto"` removes Anthropic thinking
         whose prefix has changed.
         """
-        scope, memory = self._scope, self._store.database.memory
+        scope, remembered = self._scope, self._store.database.cache
         size = _first_read(max_tokens, max_messages, max_bytes)
         is_estimate = count_tokens is estimate_tokens
         count = count_tokens if is_estimate else lambda message: count_tokens(_own(message))
@@ -143,7 +144,7 @@ class ContextMethods(BaseRepository):
         # What the host's transaction sees may yet be rolled back.
         remembers = not (sends_all or self._store.joined)
         name = Ends, scope.owner, session, size, is_estimate, max_bytes is None
-        known: Ends | None = memory.get(name) if remembers else None
+        known: Ends | None = remembered.get(name) if remembers else None
 
         def of_whole(entries: list[Entry], _: int) -> Context:
             edited = 0
@@ -173,10 +174,12 @@ class ContextMethods(BaseRepository):
                 break
             growth = min(_GROWTH, _MARGIN / window.filled) if window.filled else _GROWTH
             size, known = min(int(size * growth) + 8, MAX_INT64), None
-        if not remembers or len(rows) < REMEMBERED_ROWS:
-            memory.put(name, None)
+        if not remembers:
             return context
-        memory.put(name, *off_the_loop(len(rows), _to_remember, ends, window.measures))
+        if len(rows) < REMEMBERED_ROWS:
+            remembered.pop(name)
+            return context
+        remembered.put(name, *off_the_loop(len(rows), _to_remember, ends, window.measures))
         return replace(context, messages=off_the_loop(len(rows), list, map(_own, context.messages)))
 
 
@@ -223,32 +226,20 @@ def _to_remember(ends: Ends, measures: Measures) -> tuple[Ends | None, int]:
     ids = (id(row.entry.message) for row in first + rows)
     kept = {name: measures[name] for name in ids if name in measures}
     size = sum(row.held for row in first + rows)
-    return Ends(ends.size, rows, first, kept) if rows else None, size
+    return Ends(ends.size, rows, first, kept) if rows else None, size + _ROW_BYTES
 
 
 _ROW_BYTES = 2200  # Of a remembered row whose message is empty.
 
 
 def _weighed(row: Sized) -> Sized:
-    """Stored sizes will not do: small JSON values take thirty times their text as objects."""
     if row.held:
         return row
     message = row.entry.message
     held = _ROW_BYTES + getsizeof(message.content) + getsizeof(message.reasoning_content)
     if message.parts or message.tool_calls or message.extras or message.usage:
-        held += _bytes_of([message.parts, message.tool_calls, message.extras, message.usage])
+        held += bytes_of([message.parts, message.tool_calls, message.extras, message.usage])
     return Sized._make((*row[:-1], held))
-
-
-def _bytes_of(value: object) -> int:
-    if isinstance(value, dict):
-        return getsizeof(value) + sum(map(_bytes_of, [*value, *value.values()]))
-    if isinstance(value, list):
-        return getsizeof(value) + sum(map(_bytes_of, value))
-    if isinstance(value, BaseModel):
-        own = value, value.__dict__, value.__pydantic_fields_set__
-        return sum(map(getsizeof, own)) + sum(map(_bytes_of, filter(None, vars(value).values())))
-    return getsizeof(value)
 
 
 def _own(message: ChatMessage) -> ChatMessage:
@@ -476,7 +467,6 @@ _NO_SIZES = 0, 0, 0, None, None
 _NULL: ColumnElement[Any] = literal_column("NULL")
 _CHUNK = 100
 _OTHERS = "reasoning_content", "tool_calls", "extras"
-_LOOKUP_SIZE = 1000
 _FIRST_PARTS = 16  # How many of a message's parts can be read without their data.
 
 
@@ -492,8 +482,7 @@ def _sized(rows: Sequence[Sequence[Any]], light: int | None, scope: Scope) -> li
     sized = []
     # A few at a time, so that the other fields are soon freed: the garbage collector's pauses,
     # which stop every thread, grow with the objects that are alive.
-    for start in range(0, len(rows), _CHUNK):
-        chunk = rows[start : start + _CHUNK]
+    for chunk in in_chunks(rows, _CHUNK):
         found = to_fields(scope, chunk if light is None else [row[:-5] for row in chunk])
         for fields, row in zip(found, chunk, strict=True):
             content, parts, rest, _, _ = measured = _NO_SIZES if light is None else row[-5:]
@@ -600,16 +589,9 @@ def fetch_bodies(
     """
     is_plain = scope.settings.keyring is None  # SQL cannot look inside an encrypted value.
     query = _bodies(scope.connection.dialect.name, is_plain and not media, is_plain and bool(ends))
-    parameters: dict[str, Any] = {
-        "session": session_id,
-        "ends": ends,
-        "longest": 3 * (ends or 0),
-    }
-    found: list[Message] = []
-    for start in range(0, len(ids), _LOOKUP_SIZE):
-        some = query.where(among(ids[start : start + _LOOKUP_SIZE]))
-        found += fetch(scope, some, load_media=media, **parameters)
-    return found
+    given: dict[str, Any] = {"session": session_id, "ends": ends, "longest": 3 * (ends or 0)}
+    queries = (query.where(among(some)) for some in in_chunks(ids))
+    return [m for each in queries for m in fetch(scope, each, load_media=media, **given)]
 
 
 @cache

@@ -154,10 +154,8 @@ def read_asides(scope: Scope, session_id: int, *, locked: bool) -> list[dict[str
 
 
 def put_asides(scope: Scope, session_id: int, found: Sequence[Mapping[str, int]]) -> None:
-    if rows := [{**entry, "owner": scope.owner, "session_id": session_id} for entry in found]:
-        scope.connection.execute(
-            scope.dialect.upsert(asides), rows, execution_options=scope.options
-        )
+    rows = [{**entry, "owner": scope.owner, "session_id": session_id} for entry in found]
+    scope.execute_each(scope.dialect.upsert(asides), rows)
 
 
 def read_kept(scope: Scope, row: SessionRow, *, locked: bool) -> dict[Place, int]:

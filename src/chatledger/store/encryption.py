@@ -52,8 +52,8 @@ from chatledger.store.sessions import (
     SessionRow,
     current_read,
     lock_session,
-    new_id,
     put_columns,
+    renew_edition,
     session_ids,
 )
 from chatledger.store.state import OF_OWNER, SEALED_VALUE, decode_value, encode_value
@@ -131,8 +131,8 @@ def _step(
     """How many rows were written, and the positions of the messages. None if there were none."""
     row = lock_session(scope, session_id, include_deleted=True)
     positions = _reseal_messages(scope, keyring, row, done)
-    if positions:  # A remembered context holds their sizes.
-        put_columns(scope, row, {"edition": new_id()})
+    if positions:
+        renew_edition(scope, row)
     rows = len(positions) + _reseal_session(scope, keyring, row)
     rows += _reseal_segments(scope, keyring, session_id)
     rows += _reseal_deltas(scope, keyring, session_id)

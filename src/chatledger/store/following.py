@@ -33,7 +33,7 @@ from sqlalchemy import (
 from sqlalchemy.util.concurrency import await_only
 
 from chatledger.db.schema import deltas, messages, sessions
-from chatledger.db.scope import Scope, now_ms
+from chatledger.db.scope import Scope, in_chunks, now_ms
 from chatledger.db.store import Database, Store, Turn, sleep
 from chatledger.errors import (
     ChatLedgerError,
@@ -322,10 +322,10 @@ class SharedPoll(Generic[K, V]):
         keys = list({waiter.key for waiter in served})
         found: dict[K, V] = {}
         try:
-            for start in range(0, len(keys), _IN_ONE_STATEMENT):
+            for some in in_chunks(keys, _IN_ONE_STATEMENT):
                 # Each then looks for itself, so that a fault reaches only those it concerns.
                 with suppress(ChatLedgerError), polling(store):
-                    found |= store.read(self._read, keys[start : start + _IN_ONE_STATEMENT])
+                    found |= store.read(self._read, list(some))
         finally:
             for waiter in served:
                 waiter.serve(found.get(waiter.key))

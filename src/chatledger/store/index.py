@@ -18,6 +18,7 @@ from chatledger.db.scope import (
     PLAIN_INDEX,
     Scope,
     change_keys,
+    in_chunks,
     in_session,
     owned,
     refuse_without_keys,
@@ -150,9 +151,7 @@ def read_said(
             windows[low, min(low + _STEP, last - last % SPAN + SPAN) - 1].append(session_id)
     query = current_read(scope, _SAID, locked)
     for (low, high), ids in windows.items():
-        size = _STEP // (high + 1 - low) * 4
-        for start in range(0, len(ids), size):
-            some = ids[start : start + size]
+        for some in in_chunks(ids, _STEP // (high + 1 - low) * 4):
             rows = scope.execute(query, ids=some, low=low, high=high, roles=roles).all()
             ordered = sorted(rows, key=itemgetter(3, 4, 5))
             for place, its in groupby(ordered, lambda row: (row[3], row[4] // SPAN)):

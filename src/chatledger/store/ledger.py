@@ -36,7 +36,7 @@ from chatledger.db.schema import (
     spend,
     spend_totals,
 )
-from chatledger.db.scope import Scope, Settings, in_session, now_ms, owned
+from chatledger.db.scope import Scope, Settings, in_chunks, in_session, now_ms, owned
 from chatledger.errors import ChatLedgerWarning
 from chatledger.models import ChatMessage, Message, Usage
 from chatledger.models.messages import EXACT, MAX_INT64, MAX_KEY_LENGTH, has_usage
@@ -175,11 +175,6 @@ def add_once(scope: Scope, entries: Sequence[Entry]) -> None:
         _inherit(replace(scope, owner=heir), {n: e for n, e in late.items() if n not in known})
     else:
         _insert(scope, entries)
-
-
-def _each(scope: Scope, statement: Any, values: Sequence[Mapping[str, Any]]) -> None:
-    if values:
-        scope.connection.execute(statement, values, execution_options=scope.options)
 
 
 # Estimates.
@@ -349,7 +344,7 @@ def add_to_totals(scope: Scope, sums: Iterable[Mapping[Any, Any]]) -> None:
     ]
     for total in totals:
         total["cost"] = EXACT.add(total["cost"] or 0, _carried_cost(scope, total))
-    _each(scope, _adding(scope.connection.dialect.name), totals)
+    scope.execute_each(_adding(scope.connection.dialect.name), totals)
 
 
 @cache
@@ -466,22 +461,20 @@ def _inherit(scope: Scope, gone: Mapping[int, Entry]) -> None:
 
 def _insert(scope: Scope, entries: Sequence[Entry], held: Iterable[Iterable[int]] = ()) -> None:
     """Add the entries that are not there, each with the receipts of those that it stands for."""
-    _each(scope, scope.dialect.upsert(spend), [{**e, "owner": scope.owner} for e in entries])
+    scope.execute_each(scope.dialect.upsert(spend), [{**e, "owner": scope.owner} for e in entries])
     given = [
         {"owner": "", "receipt": n, "holder": _receipt(scope.owner, entry), "heir": scope.owner}
         for entry, numbers in zip(entries, held, strict=False)
         for n in numbers
     ]
-    _each(scope, scope.dialect.upsert(receipts, "holder", "heir"), given)
+    scope.execute_each(scope.dialect.upsert(receipts, "holder", "heir"), given)
 
 
 def _holders(scope: Scope, by: ColumnElement[int], numbers: Iterable[int]) -> dict[int, int]:
     """The holder of each receipt, among the rows that have one of these `numbers` in a column."""
-    wanted, found = sorted(numbers), dict[int, int]()
-    for start in range(0, len(wanted), PAGE_SIZE):
-        named = _NOBODYS, by.in_(wanted[start : start + PAGE_SIZE])
-        found.update(map(tuple, scope.execute(select(_r.receipt, _r.holder).where(*named))))
-    return found
+    query = select(_r.receipt, _r.holder).where(_NOBODYS)
+    found = (scope.execute(query.where(by.in_(some))) for some in in_chunks(sorted(numbers)))
+    return {row.receipt: row.holder for rows in found for row in rows}
 
 
 def with_receipts(scope: Scope, entries: Sequence[Entry]) -> list[Entry]:
@@ -498,8 +491,8 @@ def restore_entries(scope: Scope, origin: str, entries: Sequence[Entry]) -> Coun
     Returns how many are "new" and "known". An estimate gives way to what its call came to later.
     """
     calls: Counter[str] = Counter()
-    for start in range(0, len(entries), PAGE_SIZE):
-        page = {_KEY(entry): entry for entry in entries[start : start + PAGE_SIZE]}
+    for some in in_chunks(entries, PAGE_SIZE):
+        page = {_KEY(entry): entry for entry in some}
         given = sum(entry["calls"] for entry in page.values())
         session_ids, entry_ids = map(set, zip(*page, strict=True))
         here = _s.session_id.in_(session_ids), _s.entry_id.in_(entry_ids)

@@ -30,7 +30,7 @@ from chatledger.db.failures import RetryableError
 from chatledger.db.keys import OVERHEAD, required
 from chatledger.db.objects import ObjectName, Objects, folder_of, owner_of
 from chatledger.db.schema import media, media_chunks, media_uses, messages
-from chatledger.db.scope import Detour, Scope, in_session, now_ms, owned, sealer_of
+from chatledger.db.scope import Detour, Scope, in_chunks, in_session, now_ms, owned, sealer_of
 from chatledger.db.store import Store
 from chatledger.errors import (
     ChatLedgerWarning,
@@ -104,12 +104,9 @@ _BLOBS = select(*_c[Blob._fields]).where(owned(media)).order_by(_c.media_id)
 
 
 def _find(scope: Scope, ids: Collection[str], *, locked: bool = False) -> dict[str, Blob]:
-    wanted, found = sorted(ids), {}
-    for start in range(0, len(wanted), _LOOKUP_SIZE):
-        query = _BLOBS.where(_c.media_id.in_(wanted[start : start + _LOOKUP_SIZE]))
-        for row in scope.execute(current_read(scope, query, locked)):
-            found[row.media_id] = Blob(*row)
-    return found
+    query = current_read(scope, _BLOBS, locked)
+    found = (scope.execute(query.where(_c.media_id.in_(some))) for some in in_chunks(sorted(ids)))
+    return {row.media_id: Blob(*row) for rows in found for row in rows}
 
 
 def _no_such_media() -> NotFoundError:
@@ -272,8 +269,7 @@ def store_media(
         user = {name: vars(message)[name] for name in ("owner", "session_id", "message_id")}
         uses += [{**user, "media_id": media_id} for media_id in media_ids]
     if uses:
-        statement = scope.dialect.upsert(media_uses)
-        scope.connection.execute(statement, uses, execution_options=scope.options)
+        scope.execute_each(scope.dialect.upsert(media_uses), uses)
     # From now on an upload goes with its message. A copy or an edit of an older one leaves it be.
     if taken := {i for n, ids in used.items() if not rows[n].inherited for i in ids} - set(also):
         _end_uploads(scope, taken)
@@ -437,7 +433,7 @@ def _write_bytes(scope: Scope, blob: Blob, data: bytes) -> None:
     for seq, start in enumerate(range(0, len(data), CHUNK_BYTES)):
         chunk = data[start : start + CHUNK_BYTES]
         values = {"owner": scope.owner, "media_id": blob.media_id, "seq": seq, "data": chunk}
-        scope.connection.execute(media_chunks.insert(), values, execution_options=scope.options)
+        scope.execute(media_chunks.insert(), **values)
 
 
 def _check_references(scope: Scope, message: Message, sizes: dict[str, int]) -> None:

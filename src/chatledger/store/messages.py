@@ -35,10 +35,9 @@ from chatledger.store.sessions import (
     SessionRow,
     find_session,
     lock_session,
-    new_id,
     new_metadata,
-    put_columns,
     record_write,
+    renew_edition,
     require_whose,
     session_ids,
     to_session,
@@ -320,6 +319,6 @@ def _move(scope: Scope, session_id: int, message_id: int) -> bool:
         row = lock_session(scope, session_id, include_deleted=True)
     except NotFoundError:
         return False
-    if is_moved := move_media_of(scope, row, message_id):  # A remembered context holds its size.
-        put_columns(scope, row, {"edition": new_id()})
+    if is_moved := move_media_of(scope, row, message_id):
+        renew_edition(scope, row)
     return is_moved

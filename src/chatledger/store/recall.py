@@ -11,7 +11,7 @@ from pydantic import Field
 from sqlalchemy import BigInteger, Select, bindparam, or_, select
 
 from chatledger.db.schema import messages, search_terms, segments, sessions
-from chatledger.db.scope import Scope, owned
+from chatledger.db.scope import Scope, in_chunks, owned
 from chatledger.db.store import Store
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import ChatLedgerWarning, InvalidInputError
@@ -188,8 +188,8 @@ class _Recall:
                     self.unread[session_id] = self.unread.get(session_id, 0) + SPAN
 
         query, size = _stored(bool(self.nearest), few), _AT_ONCE if few else len(ids) or 1
-        for start in range(0, len(ids), size):
-            with scope.execute(query, **{"ids": ids[start : start + size]} if few else {}) as found:
+        for some in in_chunks(ids, size):
+            with scope.execute(query, **{"ids": some} if few else {}) as found:
                 for rows in found.partitions():
                     off_the_loop(len(rows) * SPAN, take, rows)
         return lacking

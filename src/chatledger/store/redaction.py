@@ -30,7 +30,14 @@ from chatledger.store.compaction import active_summary, settle
 from chatledger.store.conditions import Condition, after, of_session, session_has
 from chatledger.store.methods import BaseRepository, Id, SessionRef, operation
 from chatledger.store.retention import write_for_good
-from chatledger.store.rows import locked_message, outline, outlines, pages, place_of, rewrite
+from chatledger.store.rows import (
+    each_message,
+    locked_message,
+    outline,
+    outlines,
+    place_of,
+    rewrite,
+)
 from chatledger.store.runs import forget_errors, stop_if_asking
 from chatledger.store.sessions import SessionRow, lock_session, record_write
 from chatledger.store.state import OF_OWNER, is_thread, put_state, read_state
@@ -116,7 +123,7 @@ def _is_original(scope: Scope, message: Message) -> bool:
 def _forget_reason(scope: Scope, row: SessionRow, result: Message) -> None:
     """A denial's reason is in its result, and beside its call."""
     earlier = _c.run_id == result.run_id, _c.position < result.position, _c.tool_calls.is_not(None)
-    for other in list(_each_message(scope, row.session_id, *earlier)):
+    for other in list(each_message(scope, row.session_id, *earlier)):
         calls = [
             call.model_copy(update={"extras": call.extras | {OWN: {"approval": call.approval}}})
             if call.id == result.tool_call_id and call.approval_reason
@@ -132,7 +139,7 @@ def _repeats_of(scope: Scope, message: Message) -> list[int]:
     here = of_session(message.session_id)
     summed_up_at = set(scope.scalars(select(_c.created_at).where(here, _c.holds_summary)))
     others = _c.role == message.role, _c.message_id != message.message_id
-    found = _each_message(scope, message.session_id, *others)
+    found = each_message(scope, message.session_id, *others)
     return [
         other.message_id for other in found if frameworks.is_repeat(other, message, summed_up_at)
     ]
@@ -140,7 +147,7 @@ def _repeats_of(scope: Scope, message: Message) -> list[int]:
 
 def _redact_in_adapters(scope: Scope, row: SessionRow, message: Message, text: str) -> None:
     """From the later events of ADK, and from its state and Pydantic AI's."""
-    for other in _each_message(scope, row.session_id, _c.position > message.position):
+    for other in each_message(scope, row.session_id, _c.position > message.position):
         if (extras := frameworks.extras_without(other, message, text)) != other.extras:
             rewrite(scope, row, other, {"extras": extras})
     for holder in (row.session_id, OF_OWNER):
@@ -202,7 +209,7 @@ def _copies_in(
         row = lock_session(scope, session_id, include_deleted=True)
     except NotFoundError:  # Its purge has begun.
         return []
-    found = _each_message(scope, session_id, is_copy)
+    found = each_message(scope, session_id, is_copy)
     return [(row, copy) for copy in found if _is_copy(copy, message)]
 
 
@@ -215,7 +222,7 @@ def _cut_off_forks(scope: Scope, message: Message) -> Iterator[int]:
     known = select(ids).where(owned(sessions)).correlate(None)
     there = _c.position == message.position, _c.created_at == message.created_at, _c.inherited
     for session_id in scope.scalars(forks.where(origin.not_in(known), ids != message.session_id)):
-        found = _each_message(scope, session_id, *there)
+        found = each_message(scope, session_id, *there)
         if any((copy.role, copy.text) == (message.role, message.text) for copy in found):
             yield session_id
 
@@ -230,15 +237,10 @@ def _is_copy(copy: Message, message: Message) -> bool:
     return bool(is_named_alike or copy.position == message.position)
 
 
-def _each_message(scope: Scope, session_id: int, *which: Condition) -> Iterator[Message]:
-    found = pages(scope, of_session(session_id), *which, locked=True, load_media=False)
-    return (message for page in found for message, _ in page)
-
-
 def _redact_thread(scope: Scope, row: SessionRow, message: Message, text: str) -> list[Message]:
     """Redact all versions of a graph's message, and the graph's summaries of it, state included."""
     versions, summaries, other_calls = [], [], set[str]()
-    for other in _each_message(scope, row.session_id):
+    for other in each_message(scope, row.session_id):
         if _is_version(other, message):
             versions.append(other)
         else:

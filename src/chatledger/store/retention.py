@@ -44,7 +44,7 @@ from chatledger.db.schema import (
     sessions,
     state,
 )
-from chatledger.db.scope import OWNER, Dialect, Scope, in_session, now_ms
+from chatledger.db.scope import OWNER, Dialect, Scope, in_chunks, in_session, now_ms
 from chatledger.db.store import Store
 from chatledger.errors import ChatLedgerWarning, InvalidInputError, StorageError
 from chatledger.models import PurgeReport
@@ -79,7 +79,6 @@ R = TypeVar("R")
 Age = Annotated[timedelta, Field(strict=True, ge=timedelta(0))]
 BATCH_SIZE = 1000
 LOG_WAIT_MS = 1000
-_IDS_AT_ONCE = 1000
 _c = messages.c
 
 
@@ -312,10 +311,9 @@ def remove(
 ) -> tuple[int, list[Blob]]:
     """Delete `size` rows or all. Without `trash`, the session must follow."""
     doomed, unused = _doomed(scope, row, size, *trash), []
-    if len(doomed) > _IDS_AT_ONCE:
+    if len(chunks := in_chunks(doomed)) > 1:
         lock_media(scope, row.session_id)
-    for start in range(0, len(doomed), _IDS_AT_ONCE):
-        rows = doomed[start : start + _IDS_AT_ONCE]
+    for rows in chunks:
         ids = [found.message_id for found in rows]
         if any(found.status == "streaming" for found in rows):
             remove_batches(scope, row.session_id, ids)
@@ -354,7 +352,7 @@ def _delete(scope: Scope, table: Table, session_id: int, ids: list[int]) -> None
         [n for _, n in run] for _, run in groupby(enumerate(sorted(ids)), lambda p: p[1] - p[0])
     ]
     ranges = [{"of_owner": scope.owner, "low": run[0], "high": run[-1]} for run in runs]
-    scope.connection.execute(statement, ranges, execution_options=scope.options)
+    scope.execute_each(statement, ranges)
 
 
 # SQLite keeps what is deleted in its free pages and in its log, unless it is told otherwise.

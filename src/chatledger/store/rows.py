@@ -52,7 +52,7 @@ from chatledger.db.schema import (
     messages,
     unescape,
 )
-from chatledger.db.scope import Scope, in_session, now_ms, sealer_of
+from chatledger.db.scope import Scope, in_chunks, in_session, now_ms, sealer_of
 from chatledger.db.threads import off_the_loop
 from chatledger.errors import InvalidInputError, LimitError, NotFoundError
 from chatledger.formats.shared.assembling import Deltas
@@ -346,7 +346,6 @@ Placed = tuple[Message, int]  # A message and its tiebreak.
 _c = messages.c
 SILENCE_MS = 25_000  # How long a run's worker may give no sign of life.
 _PAGE_SIZE = 500
-_LOOKUP_SIZE = 1000
 _OUTLINE = select(
     *_c["position", "tiebreak", "message_id", "key", "role", "is_summary", "usage_stale"],
     *_c["compacted_at", "deleted_at", "line", "kept_through"],
@@ -412,14 +411,9 @@ def fetch_by_name(
     known: dict[int | str, Message] = {}
     for field, kind, one_of in (("message_id", int, among), ("key", str, _c.key.in_)):
         wanted: list[Any] = sorted(name for name in names if isinstance(name, kind))
-        for start in range(0, len(wanted), _LOOKUP_SIZE):
-            named = one_of(wanted[start : start + _LOOKUP_SIZE])
-            found = fetch(
-                scope,
-                SELECT_MESSAGES.where(of_session(session_id), named),
-                locked=locked,
-                load_media=load_media,
-            )
+        for some in in_chunks(wanted):
+            query = SELECT_MESSAGES.where(of_session(session_id), one_of(some))
+            found = fetch(scope, query, locked=locked, load_media=load_media)
             known |= {getattr(message, field): message for message in found}
     return known
 
@@ -466,6 +460,12 @@ def pages(
             found = with_media(scope, found, locked=locked)
         if found:
             yield [(message, row[-1]) for message, row in zip(found, rows, strict=True)]
+
+
+def each_message(scope: Scope, session_id: int, *which: Condition) -> Iterator[Message]:
+    """Any number of a locked session's messages, in order and without their media."""
+    found = pages(scope, of_session(session_id), *which, locked=True, load_media=False)
+    return (message for page in found for message, _ in page)
 
 
 def _spans(

@@ -131,8 +131,8 @@ class RunMethods(BaseRepository):
                 f"several calls wait with the id {call_id!r}; give `message_id`"
             )
         if not (run := next(iter(waiting), None)):
-            said = rows.pages(scope, of_session(row.session_id), locked=True, load_media=False)
-            if any(call.id == call_id for page in said for m, _ in page for call in m.tool_calls):
+            said = rows.each_message(scope, row.session_id)
+            if any(call.id == call_id for message in said for call in message.tool_calls):
                 raise ConflictError(f"the call {call_id!r} does not wait for a decision")
             raise NotFoundError(f"the session has no call {call_id!r}")
         decision: Approval = "approved" if approved else "denied"
@@ -444,8 +444,7 @@ def written_by(run: Any) -> Condition:
 
 
 def _messages_of(scope: Scope, run: Any, *which: Condition) -> list[Message]:
-    found = rows.pages(scope, written_by(run), *which, locked=True, load_media=False)
-    return [message for page in found for message, _ in page]
+    return list(rows.each_message(scope, run.session_id, written_by(run), *which))
 
 
 @cache
@@ -543,8 +542,7 @@ def _status(across: bool) -> ColumnElement[str]:
 
     def latest(which: Condition) -> Any:
         query = select(_c.position).where(_beside(messages, across), SPOKEN, which)
-        for dialect in ("mysql", "mariadb"):
-            query = query.with_hint(messages, "FORCE INDEX (PRIMARY)", dialect)
+        query = forcing_index(query, messages)
         return func.coalesce(query.order_by(_c.position.desc()).limit(1).scalar_subquery(), 0)
 
     is_silent = _r.alive_until < bindparam("now", type_=BigInteger)

@@ -15,7 +15,7 @@ from pydantic import Field
 from sqlalchemy import Select, and_, bindparam, or_, select
 
 from chatledger.db.schema import messages, search_terms, sessions
-from chatledger.db.scope import Scope, in_session, owned, refuse_without_keys, sealer_of
+from chatledger.db.scope import Scope, in_chunks, in_session, owned, refuse_without_keys, sealer_of
 from chatledger.errors import InvalidInputError
 from chatledger.models import Message, Page, SearchHit, Session
 from chatledger.models.messages import MAX_INT64, JsonObject, Owner, Role, Text
@@ -231,8 +231,7 @@ class _Search(NamedTuple):
         scope, sealer = self.scope, sealer_of(self.scope)
         query = _TEXTS.where(*self._in_time(_c.created_at))
         for first, ids in self._tails(chosen, behind).items():
-            for start in range(0, len(ids), _BATCH_SIZE):
-                batch = ids[start : start + _BATCH_SIZE]
+            for batch in in_chunks(ids, _BATCH_SIZE):
                 with scope.execute(query, ids=batch, first=first, roles=self.filters.roles) as rows:
                     for content, parts, status, has_calls, *rank in rows:
                         if self.below and tuple(rank) >= self.below:

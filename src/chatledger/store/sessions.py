@@ -131,6 +131,11 @@ def record_write(
     return {**row._mapping, **values}
 
 
+def renew_edition(scope: Scope, row: SessionRow) -> None:
+    """For rows that say the same but are stored otherwise: a cache holds their sizes too."""
+    put_columns(scope, row, {"edition": new_id()})
+
+
 def put_columns(scope: Scope, row: SessionRow, columns: dict[str, Any]) -> None:
     """Set a locked session's columns without counting that as a write."""
     if scope.settings.keyring and ("title" in columns or "extras" in columns):

@@ -37,7 +37,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from chatledger.db.keys import SEALED_HEAD, SEALED_SPEECH
 from chatledger.db.postgres import Citus
-from chatledger.db.schema import ESCAPE, AsText, deltas, messages, sessions
+from chatledger.db.schema import ESCAPE, AsText, deltas, forcing_index, messages, sessions
 from chatledger.db.scope import Scope, owned, sealer_of
 from chatledger.db.store import Store
 from chatledger.formats.shared.notes import TEXT_IN_PIECES
@@ -313,8 +313,7 @@ def _statement(across: bool, sealed: bool) -> CompoundSelect[Any]:
         .order_by(*NEWEST_FIRST)
         .limit(1)
     )
-    for dialect in ("mysql", "mariadb"):
-        latest = latest.with_hint(messages, "FORCE INDEX (PRIMARY)", dialect)
+    latest = forcing_index(latest, messages)
     # Rows that are aside have a negative `compacted_at`. This way an index alone can answer.
     count = select(func.count()).where(here, _c.deleted_at == ZERO, _c.compacted_at >= ZERO)
     heads = select(

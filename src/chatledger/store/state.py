@@ -6,7 +6,7 @@ A stored value starts with a byte that says its kind.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import from_json, to_json
 from sqlalchemy import BigInteger, Executable, Insert, Select, bindparam, func, select, text
@@ -16,6 +16,7 @@ from chatledger.db.schema import sessions, state
 from chatledger.db.scope import (
     Dialect,
     Scope,
+    in_chunks,
     in_session,
     now_ms,
     owned,
@@ -35,12 +36,9 @@ from chatledger.store.sessions import (
     put_columns,
 )
 
-T = TypeVar("T")
-
 OF_OWNER = 0  # The session id under which an owner's own state is kept.
 _BYTES, _JSON, SEALED_VALUE = b"b", b"j", b"e"
 _IN_ONE_STATEMENT = 16
-_AT_ONCE = 1000  # Names in one statement. Drivers limit the number of parameters.
 
 
 def state_bytes(values: Mapping[str, Any]) -> int:
@@ -70,7 +68,7 @@ def put_state(
 ) -> None:
     if session_id == OF_OWNER and not scope.settings.keyring:  # No session's lock has checked it.
         refuse_without_keys(scope)
-    for gone in _batches([name for name, value in values.items() if value is None and replace]):
+    for gone in in_chunks([name for name, value in values.items() if value is None and replace]):
         scope.execute(state.delete().where(in_session(state, session_id), state.c.name.in_(gone)))
     # In one order, so that two writers of an owner's state cannot deadlock.
     rows = [
@@ -85,8 +83,7 @@ def put_state(
     ]
     if rows:
         scope.dialect.check_size(scope, {"value": [row["value"] for row in rows]})
-        statement = _upsert(scope.dialect, replace)
-        scope.connection.execute(statement, rows, execution_options=scope.options)
+        scope.execute_each(_upsert(scope.dialect, replace), rows)
 
 
 def fits_one_statement(dialect: Dialect, values: Mapping[str, Any]) -> bool:
@@ -154,7 +151,7 @@ def read_state(
     size = MAX_INT64 if last is None else last
     given = {"session": session, "before": before, "size": size, "expected": version}
     rows: list[Any] = []
-    for batch in _batches(sorted(set(names), reverse=True)) or [[]]:
+    for batch in in_chunks(sorted(set(names), reverse=True)) or [[]]:
         rows += scope.execute(query, names=batch, **given).all()
     return {name: decode_value(scope, value) for name, value in reversed(rows[:size])}
 
@@ -182,10 +179,6 @@ def is_thread(scope: Scope, session_id: int) -> bool:
         in_session(state, session_id), starts_with(state.c.name, PREFIX)
     )
     return bool(scope.scalars(current_read(scope, query.limit(1))))
-
-
-def _batches(names: list[T]) -> list[list[T]]:
-    return [names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE)]
 
 
 class StateMethods(BaseRepository):
@@ -247,7 +240,7 @@ class StateMethods(BaseRepository):
         query = select(state.c.session_id, state.c.name, state.c.value).order_by(state.c.name)
         query = query.where(owned(state), is_live.exists())
         query = query.where(starts_with(state.c.name, prefix)) if prefix else query
-        for batch in _batches(sorted(set(ids))):
+        for batch in in_chunks(sorted(set(ids))):
             for of, name, value in scope.execute(query.where(state.c.session_id.in_(batch))):
                 found[of][name] = decode_value(scope, value)
         return dict(found)

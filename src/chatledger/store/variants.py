@@ -32,7 +32,7 @@ from sqlalchemy import (
 )
 
 from chatledger.db.schema import asides, forcing_index, messages, runs
-from chatledger.db.scope import Scope, in_session
+from chatledger.db.scope import Scope, in_chunks, in_session
 from chatledger.errors import InvalidInputError
 from chatledger.models import Message, Session
 from chatledger.models.messages import INSTRUCTION_ROLES, MAX_INT64, Int64, Key
@@ -534,8 +534,8 @@ def _first(column: Any, *which: Condition) -> Select[Any]:
 
 
 def _take_off_line(scope: Scope, row: SessionRow, ids: Sequence[int]) -> None:
-    for start in range(0, len(ids), _AT_ONCE):
-        named = of_session(row.session_id), _c.message_id.in_(ids[start : start + _AT_ONCE])
+    for some in in_chunks(ids, _AT_ONCE):
+        named = of_session(row.session_id), _c.message_id.in_(some)
         set_columns(scope, *named, _FREE, ~_c.is_summary, line=_c.message_id, compacted_at=-1)
 
 
@@ -547,8 +547,7 @@ def _move_to_end(scope: Scope, row: SessionRow, ids: Sequence[int]) -> int:
     movable = _FREE | and_(
         (_c.line == _c.message_id) | (_c.line == _c.run_id), ~ON_LINE, ~in_variant
     )
-    for start in range(0, len(ids), _AT_ONCE):
-        numbered = enumerate(ids[start : start + _AT_ONCE], row.last_position + start + 1)
+    for numbered in in_chunks(list(enumerate(ids, row.last_position + 1)), _AT_ONCE):
         positions = {message_id: literal(position, BigInteger) for position, message_id in numbered}
         named = of_session(row.session_id), _c.message_id.in_(positions), ~_c.is_summary
         position = case(*((_c.message_id == one, at) for one, at in positions.items()))

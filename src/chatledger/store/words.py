@@ -262,8 +262,7 @@ def index_messages(scope: Scope, stored: Sequence[Message]) -> None:
         for message in stored
         if (terms := terms_of(scope, message))
     ]
-    if entries:
-        scope.connection.execute(search_terms.insert(), entries, execution_options=scope.options)
+    scope.execute_each(search_terms.insert(), entries)
 
 
 def unindex_messages(scope: Scope, session_id: int, message_ids: Sequence[int]) -> None:

@@ -302,7 +302,7 @@ def interleave(parts: list[ContentPart], calls: list[ToolCall], format_name: str
     return [*pieces, *calls[sent:]]
 
 
-_PLACEHOLDER = "__fake_id__"  # The Agents SDK's id for an item that no Responses server wrote.
+PLACEHOLDER = "__fake_id__"  # The Agents SDK's id for an item that no Responses server wrote.
 _WORDS = {"speech": "transcript", "compaction": "content"}
 
 
@@ -311,7 +311,7 @@ def drop_agents_keys(noted: Json) -> None:
     keys = child(noted, "keys")
     if "provider_data" in keys:
         keys.pop("id", None)  # It is another provider's, and without it reasoning is not sent.
-    if dig(noted, "item", "id") == _PLACEHOLDER:
+    if dig(noted, "item", "id") == PLACEHOLDER:
         noted.pop("block", None)  # Without an id, an output message is valid only as plain text.
         noted["item"].pop("status", None)
     for item in (keys, child(noted, "item")):
@@ -319,7 +319,7 @@ def drop_agents_keys(noted: Json) -> None:
 
 
 def clean_item(item: Json) -> None:
-    if item.get("id") == _PLACEHOLDER:
+    if item.get("id") == PLACEHOLDER:
         del item["id"]
     for key in [key for key in item if key == "provider_data" or key.startswith("_agents_")]:
         del item[key]

@@ -12,6 +12,7 @@ An adapter does three things.
 
 from importlib.util import find_spec
 
+from chatledger.cache import Cache, bytes_of
 from chatledger.context.pairing import answered_calls
 from chatledger.formats.shared.media import inline, translated
 from chatledger.formats.shared.notes import Piece
@@ -44,6 +45,7 @@ from chatledger.integrations.kit.sessions import (
     in_transaction,
     latest,
     locked,
+    open_session,
     remembered,
 )
 from chatledger.models.encoded import parse_data_url, to_data_url
@@ -52,6 +54,7 @@ from chatledger.models.messages import AnyMessage, arguments_object, copied, tru
 
 __all__ = [
     "AnyMessage",
+    "Cache",
     "Json",
     "Notes",
     "Piece",
@@ -61,6 +64,7 @@ __all__ = [
     "append",
     "arguments_object",
     "awaited",
+    "bytes_of",
     "check_repository",
     "child",
     "copied",
@@ -81,6 +85,7 @@ __all__ = [
     "latest",
     "locked",
     "on_line",
+    "open_session",
     "parse_data_url",
     "placed",
     "pydantic_ai_breakdown",

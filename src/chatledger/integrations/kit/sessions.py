@@ -21,6 +21,7 @@ from chatledger import (
     TransientError,
 )
 from chatledger.context.pairing import answered_calls
+from chatledger.formats.shared.notes import PLACEHOLDER
 
 R = TypeVar("R")
 _LOCK_ATTEMPTS = 3
@@ -132,6 +133,15 @@ def free_key(transaction: Repository, key: str) -> None:
             transaction.delete_session(holder.session_id)
 
 
+def open_session(repository: Repository, key: str, **fields: Any) -> Session:
+    """`get_or_create_session`, for a key that a soft-deleted session may still hold."""
+    with suppress(ConflictError):
+        return repository.get_or_create_session(key, **fields)
+    with repository.transaction() as transaction:
+        free_key(transaction, key)
+    return repository.get_or_create_session(key, **fields)
+
+
 async def awaited(
     function: Callable[..., R], repository: Repository | AsyncRepository, *args: Any, **options: Any
 ) -> R:
@@ -173,34 +183,39 @@ class _Known(NamedTuple):
 
     def goes_on_with(self, rows: list[Message]) -> bool:
         """Whether these come next, and no call, result or item of theirs is tied to one before."""
-        return (
-            [(row.message_id, row.created_at) for row in rows[:1]] == [self.following]
-            and self.ids.isdisjoint(name for row in rows for name in _named_in(row))
-            and sum(row.role == "tool" for row in rows) == len(answered_calls(rows))
-        )
+        first = [(row.message_id, row.created_at) for row in rows[:1]]
+        is_new = self.ids.isdisjoint(_named_in(rows, _ID_KEYS))
+        return first == [self.following] and is_new and _stand_alone(rows)
 
 
-_ID_KEYS = "id", "call_id", "caller_id", "approval_request_id"
+_ID_KEYS, _REFERRING_KEYS = ("id", "call_id"), ("caller_id", "approval_request_id")
 
 
-def _named_in(row: Message) -> Iterator[str]:
-    """The ids of a message's calls, and those by which it may refer to a provider's item."""
-    yield from (call.id for call in row.tool_calls)
-    yield from _ids_in([row.extras, *(call.extras for call in row.tool_calls)])
-    yield from _ids_in([part.data for part in row.parts if part.type == "opaque"])
+def _stand_alone(rows: list[Message]) -> bool:
+    """Whether the calls and items that these messages refer to are all among them."""
+    has_calls = sum(row.role == "tool" for row in rows) == len(answered_calls(rows))
+    return has_calls and _named_in(rows, _REFERRING_KEYS) <= _named_in(rows, _ID_KEYS)
 
 
-def _ids_in(value: object) -> Iterator[str]:
+def _named_in(rows: list[Message], keys: Sequence[str]) -> set[str]:
+    """The ids of these messages' calls, and those under such keys in a provider's items."""
+    calls = [call for row in rows for call in row.tool_calls]
+    blocks = [part.data for row in rows for part in row.parts if part.type == "opaque"]
+    notes = [row.extras for row in rows] + [call.extras for call in calls]
+    return {*(call.id for call in calls), *_ids_in([notes, blocks], keys)}
+
+
+def _ids_in(value: object, keys: Sequence[str]) -> Iterator[str]:
     if isinstance(value, dict):
-        yield from _item_ids([value])
+        yield from _item_ids([value], keys)
         value = list(value.values())
     for inner in value if isinstance(value, list) else ():
-        yield from _ids_in(inner)
+        yield from _ids_in(inner, keys)
 
 
-def _item_ids(values: Sequence[object]) -> list[str]:
-    found = (item.get(key) for item in values if isinstance(item, dict) for key in _ID_KEYS)
-    return [name for name in found if isinstance(name, str)]
+def _item_ids(values: Sequence[object], keys: Sequence[str] = _ID_KEYS) -> list[str]:
+    found = (item.get(key) for item in values if isinstance(item, dict) for key in keys)
+    return [name for name in found if isinstance(name, str) and name != PLACEHOLDER]
 
 
 def remembered(
@@ -217,8 +232,8 @@ def remembered(
     """
     if in_transaction(repository):  # What it sees may yet be rolled back.
         return convert(repository.list_messages(session))
-    memory, name = repository._store.database.memory, (remembered, kind, repository.owner, session)
-    known: _Known | None = memory.get(name)
+    cache, name = repository._store.database.cache, (remembered, kind, repository.owner, session)
+    known: _Known | None = cache.get(name)
     rows: list[Message] = []
     try:
         if known:
@@ -229,17 +244,17 @@ def remembered(
         # After those rows, so that it vouches for them too; and before any that are to be kept.
         found, edition = edition_of(repository, session)
     except NotFoundError:
-        memory.put(name, None)
+        cache.pop(name)
         raise
     goes_on = known and known[:2] == (found.session_id, edition) and known.goes_on_with(rows)
     values = convert(rows) if goes_on else []
     # An encoder keeps ids unique, which it can do only with all of them in view.
     if not (known and goes_on and known.ids.isdisjoint(_item_ids(values))):
-        memory.put(name, None)
+        cache.pop(name)
         known, rows = _Known(found.session_id, edition), repository.list_messages(found.session_id)
         values = convert(rows)
     if (kept := _extended(known, rows, values, convert)).chunks:
-        memory.put(name, kept, kept.size)
+        cache.put(name, kept, kept.size)
     return [value for chunk in known.chunks for value in pickle.loads(chunk)] + values
 
 
@@ -253,6 +268,8 @@ def _extended(
         if (rows[n - 1].role, rows[n].role) == ("assistant", "user") and not rows[n - 1].tool_calls
     )
     if not (start := next(starts, 0)) or any(row.status == "streaming" for row in rows[:start]):
+        return known
+    if not _stand_alone(rows[start:]):  # Converted by themselves, they would warn of a loss.
         return known
     try:
         chunk = pickle.dumps(earlier := values[: len(values) - len(convert(rows[start:]))])

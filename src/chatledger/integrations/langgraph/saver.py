@@ -51,7 +51,7 @@ from chatledger.integrations.langchain.owners import (
 from chatledger.integrations.langgraph import checkpoints, runs
 from chatledger.integrations.langgraph.checkpoints import ITSELF, Record, name_of, namespace_of
 from chatledger.integrations.langgraph.messages import Hollower
-from chatledger.integrations.langgraph.threads import Cache, Invocation, Thread
+from chatledger.integrations.langgraph.threads import Invocation, Thread, Threads
 from chatledger.integrations.langgraph.versions import check_version
 
 P = ParamSpec("P")
@@ -92,7 +92,7 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
             raise InvalidInputError("`cache_size` is a number of bytes, 0 or more")
         super().__init__(serde=serde)
         self.repository, self._messages_key = repository, messages_key
-        self._cache = Cache(cache_size)
+        self._threads = Threads(cache_size)
 
     def for_owner(self, owner: str) -> Self:
         """A cheap view that reaches only this owner's threads, and shares this saver's cache."""
@@ -108,12 +108,12 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         expect_graph()
-        self._cache.begin_run(config, *self._name(config), None)
+        self._threads.begin_run(config, *self._name(config), None)
         return self._run(config, checkpoints.start_from, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         expect_graph()
-        self._cache.begin_run(config, *self._name(config), asyncio.get_running_loop())
+        self._threads.begin_run(config, *self._name(config), asyncio.get_running_loop())
         return await self._arun(config, checkpoints.start_from, config)
 
     def list(
@@ -216,9 +216,9 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         return await self._arun(config, checkpoints.show_for, config, messages, checkpoint_id)
 
     def account_of(self, config: RunnableConfig) -> Account | None:
-        if not (invocation := self._cache.run_of(config, *self._name(config))):
+        if not (invocation := self._threads.run_of(config, *self._name(config))):
             return None
-        with self._cache.lock(threading.Lock, invocation):
+        with self._threads.lock(threading.Lock, invocation):
             account = invocation.account and invocation.account()
             account = account or _Account(self, config, invocation)
             invocation.account = weakref.ref(account)
@@ -287,27 +287,29 @@ class ChatLedgerSaver(BaseCheckpointSaver[str], ConversationKeeper):
         self, config: RunnableConfig, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         name = self._name(config)
-        run = isinstance(self.repository, AsyncRepository) and self._cache.run_of(config, *name)
+        run = isinstance(self.repository, AsyncRepository) and self._threads.run_of(config, *name)
         if run and run.loop and run.began_in != threading.get_ident():  # A sync node's subgraph.
             call = self._arun(config, work, *args, **kwargs)
             return asyncio.run_coroutine_threadsafe(call, run.loop).result()
-        with self._cache.lock(threading.Lock, *name):
+        with self._threads.lock(threading.Lock, *name):
             return self._with_thread(self._sync_repository(), config, work, *args, **kwargs)
 
     async def _arun(
         self, config: RunnableConfig, work: _Work[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        async with self._cache.lock(asyncio.Lock, *self._name(config), asyncio.get_running_loop()):
+        async with self._threads.lock(
+            asyncio.Lock, *self._name(config), asyncio.get_running_loop()
+        ):
             return await awaited(self._with_thread, self.repository, config, work, *args, **kwargs)
 
     def _with_thread(
         self, repository: Repository, config: RunnableConfig, work: Callable[..., R], *args: Any
     ) -> R:
         owner, key = self._name(config)
-        run = self._cache.run_of(config, owner, key)
+        run = self._threads.run_of(config, owner, key)
         if run and in_transaction(self.repository):
             raise InvalidInputError("a graph saves in the background, so not in a transaction")
-        with self._cache.borrowed(owner, key) as memory:
+        with self._threads.borrowed(owner, key) as memory:
             is_of_run = not run or run.session_id in (0, memory.session_id)
             may_roll_back = in_transaction(self.repository)
             if may_roll_back or not is_of_run or memory.serde not in (None, self.serde):

@@ -10,12 +10,10 @@ import asyncio
 import secrets
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from sys import getsizeof
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
@@ -37,7 +35,7 @@ from chatledger.formats.checkpoints import (
     missing_chunks,
     unfold,
 )
-from chatledger.integrations.kit import edition_of
+from chatledger.integrations.kit import Cache, bytes_of, edition_of
 from chatledger.integrations.langchain import encode
 from chatledger.integrations.langchain.callback import Account
 from chatledger.integrations.langchain.middleware import key_for
@@ -59,7 +57,7 @@ L = TypeVar("L")
 _ATTEMPTS = 30
 _TRAIL = 32
 _RUN = "__pregel_chatledger_run"  # LangGraph keeps such keys out of metadata and streams.
-_OVERHEAD = 1500  # About the bytes that a message takes beyond its fields' values.
+_OVERHEAD = 500  # About the bytes that it takes to find a message, or a thread's memory.
 
 
 @dataclass
@@ -106,10 +104,10 @@ class Memory:
     def add(self, message_id: int, message: BaseMessage) -> None:
         self.messages[message_id] = message
         self.by_name.setdefault(_name(message), []).append(message_id)
-        self.size += _OVERHEAD + _size(vars(message))
+        self.size += _OVERHEAD + bytes_of(message)
 
     def keep_values(self, values: dict[str, bytes | None]) -> None:
-        self.size += _size(values) - _size(self.values)
+        self.size += bytes_of(values) - bytes_of(self.values)
         self.values = values
 
     def namesakes(self, message: BaseMessage) -> Iterator[tuple[int, BaseMessage]]:
@@ -121,18 +119,6 @@ class Memory:
 
 def _name(message: BaseMessage) -> str:
     return message.id or str(message.text)
-
-
-def _size(holder: dict[Any, Any] | list[Any]) -> int:
-    size = 0
-    for item in holder.values() if isinstance(holder, dict) else holder:
-        if type(item) in (dict, list):
-            size += getsizeof(item) + _size(item) if item else 0
-        elif type(item) in (str, bytes, int, float):
-            size += getsizeof(item)
-        elif item is not None:  # Such as a document in an artifact, whose `repr` has its text.
-            size += getsizeof(item) + getsizeof(repr(item))
-    return size
 
 
 @dataclass(eq=False)
@@ -189,12 +175,11 @@ class Invocation:
         return self.holds.get(_name(message), {}).values()
 
 
-class Cache:
-    """The memories of the threads that were used last, up to about `size` bytes."""
+class Threads:
+    """The invocations in progress, and the memories of recent threads up to about `size` bytes."""
 
     def __init__(self, size: int) -> None:
-        self._room, self._guard = size, threading.Lock()
-        self._memories = OrderedDict[tuple[str, str], Memory]()
+        self._memories, self._guard = Cache(size), threading.Lock()
         self._locks = weakref.WeakValueDictionary[tuple[object, ...], Any]()
         self._runs = weakref.WeakValueDictionary[tuple[object, str, str], Invocation]()
 
@@ -223,20 +208,9 @@ class Cache:
     @contextmanager
     def borrowed(self, owner: str, key: str) -> Iterator[Memory]:
         """A thread's memory. After an error it may be ahead of the database, so it is dropped."""
-        with self._guard:
-            memory = self._take((owner, key)) or Memory()
+        memory = self._memories.pop((owner, key)) or Memory()
         yield memory
-        with self._guard:
-            self._take((owner, key))
-            self._memories[owner, key] = memory
-            self._room -= memory.size
-            while self._room < 0:
-                self._take(next(iter(self._memories)))
-
-    def _take(self, name: tuple[str, str]) -> Memory | None:
-        if memory := self._memories.pop(name, None):
-            self._room += memory.size
-        return memory
+        self._memories.put((owner, key), memory, memory.size)
 
 
 def _run_name(config: RunnableConfig, owner: str, key: str) -> tuple[object, str, str]:
