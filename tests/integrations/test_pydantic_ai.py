@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -280,11 +281,31 @@ def test_a_run_in_progress_does_not_bring_back_what_was_erased(chats, run):
     save_sync(chats, "s", answered(chats, run, "secret").new_messages())
     running = answered(chats, run, "b")
     chats.erase_owner()
+    with pytest.raises(ConflictError, match="deleted"):
+        save_sync(chats, "s", running.new_messages())
+    assert load_sync(chats, "s") == []  # So the next turn starts anew.
     for _ in range(2):
         with pytest.raises(ConflictError, match="gone"):
             save_sync(chats, "s", running.all_messages())
         save_sync(chats, "s", running.new_messages())
     assert said(chats) == ["b", "B"]
+
+
+def test_an_awaited_turn_is_refused_after_an_erasure_whoever_else_has_loaded(async_chats, run):
+    agent = Agent("test")
+
+    async def turn():
+        await save(async_chats, "s", (await agent.run("a")).new_messages())
+        result = await agent.run("b", message_history=await load(async_chats, "s"))
+        await async_chats.erase_owner()
+        assert await asyncio.create_task(load(async_chats, "s")) == []
+        with pytest.raises(ConflictError, match="deleted"):
+            await save(async_chats, "s", result.new_messages())
+        assert (await async_chats.list_sessions()).items == []
+        await save(async_chats, "s", (await agent.run("afresh")).new_messages())
+        return await async_chats.list_messages("s")
+
+    assert run(turn())[0].text == "afresh"
 
 
 def test_an_unknown_id_is_not_an_empty_history(chats):

@@ -2,6 +2,7 @@
 # ruff: noqa: E402
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from chatledger.integrations.kit import (
 
 require("pydantic_ai", extra="pydantic-ai")
 
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, ModelResponse
 
 from chatledger.integrations.pydantic_ai_messages import (
     NAME,
@@ -44,6 +45,9 @@ __all__ = [
 ]
 
 _LOADED = "_chatledger_session"  # An attribute of each part that `load` gives: where it is stored.
+_Origin = tuple[str, int | str]  # An owner and a session.
+# Where this task or thread last loaded a history from, and that history's `conversation_id`.
+_last_load = ContextVar[tuple[_Origin, str | None] | None]("chatledger_load", default=None)
 
 
 async def load(
@@ -54,7 +58,8 @@ async def load(
     **options: Any,
 ) -> list[ModelMessage]:
     """A run's `message_history`; empty for a new key. `options` go to `get_context`."""
-    return await awaited(load_sync, repository, session, types=types, **options)
+    history = await awaited(_load, repository, session, types, options)
+    return _noted(history, (repository.owner, session))
 
 
 async def save(
@@ -63,8 +68,8 @@ async def save(
     """Add those of a run's messages that the session does not have yet, all or none.
 
     It passes over what `load` gave from that session, and knows other messages by their times, so
-    a retry adds nothing, even after an edit. Loaded messages of a session that is gone by now
-    raise `ConflictError`.
+    a retry adds nothing, even after an edit. If the session is gone by now, loaded messages raise
+    `ConflictError`, and so do those of a run on the history that this task or thread loaded last.
     """
     await awaited(save_sync, repository, session, messages)
 
@@ -74,6 +79,24 @@ def load_sync(
 ) -> list[ModelMessage]:
     """`load`, for `run_sync`."""
     _refuse_async(repository)
+    return _noted(_load(repository, session, types, options), (repository.owner, session))
+
+
+def save_sync(repository: Repository, session: int | str, messages: Iterable[ModelMessage]) -> None:
+    """`save`, for `run_sync`."""
+    _refuse_async(repository)
+    origin = repository.owner, session
+    new, loaded = _apart(messages, origin)
+    try:
+        save_new(repository, session, new, loaded, goes_on=_goes_on(new, origin))
+    except (ConflictError, NotFoundError):
+        count_unsaved(repository, new)
+        raise
+
+
+def _load(
+    repository: Repository, session: int | str, types: Iterable[type], options: dict[str, Any]
+) -> list[ModelMessage]:
     try:
         context = repository.get_context(session, **options)
     except NotFoundError:
@@ -81,21 +104,22 @@ def load_sync(
             raise
         return []
     rows = repository.list_messages(session) if _needs_no_mending(context) else _reopened(context)
-    history = encode(rows, types=types)
+    return encode(rows, types=types)
+
+
+def _noted(history: list[ModelMessage], origin: _Origin) -> list[ModelMessage]:
     for part in (part for message in history for part in message.parts):
-        vars(part)[_LOADED] = repository.owner, session
+        vars(part)[_LOADED] = origin
+    conversation = next(filter(None, (m.conversation_id for m in reversed(history))), None)
+    _last_load.set((origin, conversation) if history else None)
     return history
 
 
-def save_sync(repository: Repository, session: int | str, messages: Iterable[ModelMessage]) -> None:
-    """`save`, for `run_sync`."""
-    _refuse_async(repository)
-    new, loaded = _apart(messages, (repository.owner, session))
-    try:
-        save_new(repository, session, new, loaded)
-    except (ConflictError, NotFoundError):
-        count_unsaved(repository, new)
-        raise
+def _goes_on(new: list[ModelMessage], origin: _Origin) -> bool:
+    """Whether a run made these from the last load. It takes over a history's `conversation_id`."""
+    place, conversation = _last_load.get() or (None, None)
+    replies = (message for message in new if isinstance(message, ModelResponse) and message.run_id)
+    return place == origin and any(conversation in (None, m.conversation_id) for m in replies)
 
 
 def _refuse_async(repository: object) -> None:
@@ -124,7 +148,7 @@ def _reopened(context: Context) -> list[ChatMessage]:
 
 
 def _apart(
-    messages: Iterable[Any], origin: tuple[str, int | str]
+    messages: Iterable[Any], origin: _Origin
 ) -> tuple[list[ModelMessage], list[ModelMessage]]:
     """The messages less all parts that `load` gave from `origin`, and those that had any."""
     new, loaded = [], []

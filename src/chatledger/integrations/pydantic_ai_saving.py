@@ -35,9 +35,17 @@ _EVERY = {"include_deleted": True, "load_media": False}
 
 
 def save_new(
-    repository: Repository, session: int | str, new: list[ModelMessage], loaded: list[ModelMessage]
+    repository: Repository,
+    session: int | str,
+    new: list[ModelMessage],
+    loaded: list[ModelMessage],
+    *,
+    goes_on: bool,
 ) -> None:
-    """Add those of the `new` that are not stored, unless the `loaded` are of another session."""
+    """Add those of the `new` that are not stored, unless the `loaded` are of another session.
+
+    A history that `goes_on` starts no session.
+    """
     rows = list(map(Message.from_model, decode(new)))
     # The last reply that was loaded shows whether this is still the session that it came from.
     replies = [m for m in loaded if isinstance(m, ModelResponse) and m.run_id]
@@ -46,6 +54,8 @@ def save_new(
     known = _stored_since(repository, session, min(times, default=0)) if rows or loaded else []
     if loaded and not (known and witnesses <= {mark.moment for mark in marks(known)}):
         raise ConflictError("some of these messages were loaded from a session that is gone")
+    if goes_on and not known:
+        raise ConflictError(f"session {session!r} was deleted after its history was loaded")
     while unsaved := _unsaved(rows, known):
         try:
             with by_run(repository, session, rows, unsaved) as (writer, batches):
