@@ -15,9 +15,9 @@ from sqlalchemy import URL, Engine, event
 
 from benchmarks.databases import Lab
 from benchmarks.timing import Ratio, Table, expect
-from chatledger import AsyncRepository
+from chatledger import AsyncMessageStream, AsyncRepository
 
-_TOKENS_A_SECOND, _TOKENS_IN_ALL = 40, 2000
+_TOKENS_A_SECOND, _TOKENS_IN_ALL = 40, 1000
 _END = "end"
 _TARGET_MS = {"the same repository": 20, "another process": 150}
 _MOST_STATEMENTS = 50
@@ -95,15 +95,25 @@ async def _watch(
 
 async def _write(repo: AsyncRepository, sessions: list[int]) -> int:
     """Stream a reply into each session until told to end. A token is the time of its sending."""
-    pause, tokens = max(1 / _TOKENS_A_SECOND, len(sessions) / _TOKENS_IN_ALL), 0
-    async with AsyncExitStack() as blocks:
-        replies = [await blocks.enter_async_context(repo.stream_message(s)) for s in sessions]
-        while not await repo.get_state(sessions[0], _END):
-            for reply in replies:
+    pause, ended = max(1 / _TOKENS_A_SECOND, len(sessions) / _TOKENS_IN_ALL), asyncio.Event()
+
+    async def speak(block: AsyncExitStack, reply: AsyncMessageStream) -> int:
+        """Each in a task of its own, as in a service, so that none waits for another's save."""
+        tokens = 0
+        async with block:
+            while not ended.is_set():
                 await reply.add_text(f"{time.time():.4f} ")
-            tokens += len(replies)
-            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-    return tokens
+                tokens += 1
+                await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+        return tokens
+
+    blocks = {session: AsyncExitStack() for session in sessions}
+    replies = [await blocks[s].enter_async_context(repo.stream_message(s)) for s in sessions]
+    speaking = asyncio.gather(*map(speak, blocks.values(), replies))
+    while not await repo.get_state(sessions[0], _END):
+        await asyncio.sleep(0.1)
+    ended.set()
+    return sum(await speaking)
 
 
 def _write_alone(url: URL, sessions: list[int]) -> int:

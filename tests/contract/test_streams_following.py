@@ -227,6 +227,44 @@ def test_200_followers_get_everything_and_leave_the_connections_to_the_writer(ur
     assert max(most) <= 3  # Two followers and the writer.
 
 
+def test_a_follower_does_not_queue_behind_all_the_writers(url, run, limit):
+    """Or each pair of them would wait for the whole queue, and the last time out."""
+    limit(pool_size=1)
+    order = []
+
+    async def noted(name, call):
+        await call
+        order.append(name)
+
+    async def scenario():
+        async with AsyncRepository(url) as root:
+            repo = root.for_owner(uuid.uuid4().hex)
+            await repo.create_session(key="chat")
+            [reply] = await repo.append("chat", Message(role="assistant", content="Done."))
+            others = [noted("other", repo.get_session("chat")) for _ in range(20)]
+            following = noted("follower", anext(repo.follow_message("chat", reply.message_id)))
+            await asyncio.gather(*others, following)
+
+    run(scenario())
+    assert order.index("follower") < 10
+
+
+def test_a_crowd_of_followers_waits_for_as_long_as_its_queue_moves(tmp_path, limit):
+    def slowly(*_):
+        time.sleep(0.02)
+
+    with Repository(f"sqlite:///{tmp_path}/chat.db") as repo, ThreadPoolExecutor(100) as pool:
+        repo.upgrade()
+        [reply] = chat(repo, Message(role="assistant", content="Done."))
+        limit(pool_wait_seconds=2)  # Their 300 statements take at least 3 seconds.
+        event.listen(Engine, "before_cursor_execute", slowly)
+        try:
+            seen = list(pool.map(lambda _: [*follow(repo, reply)][-1].text, range(100)))
+        finally:
+            event.remove(Engine, "before_cursor_execute", slowly)
+    assert seen == ["Done."] * 100
+
+
 def test_the_writers_own_repository_hands_over_what_is_not_yet_saved(repo, connect, url):
     chat(repo)
     other = connect(url).for_owner(repo.owner)

@@ -8,6 +8,7 @@ layer does. An operation may be moved to a thread, so it waits for nothing but i
 import asyncio
 import heapq
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -52,6 +53,7 @@ from chatledger.errors import InvalidInputError, StorageError, TransientError
 P = ParamSpec("P")
 R = TypeVar("R")
 POOL_SIZE = 15
+POLLS_AT_ONCE = 2
 WAIT_SECONDS = 30
 ATTEMPTS = 8
 RETRY_SECONDS = 10  # No attempt starts later than this after the first.
@@ -65,18 +67,22 @@ class Turn:
     In SQLAlchemy's pools, whoever has just returned a connection takes it again before a waiter
     wakes, so under steady load some callers time out. Ours have no limit, and callers queue here.
 
-    The first `size` in the queue are the admitted ones. Places only move forward, and each change
-    to the list is atomic, so no lock is needed. Callers with a `key` have a queue of their own.
+    The first `size` in the queue are the admitted ones. Nobody is put ahead of those, and each
+    change to the list is atomic, so no lock is needed. One who `is_next` passes all who wait.
+    Callers with a `key` have a queue of their own, and stay in it for as long as it moves.
     """
 
     _waiting: Future[None] | None = None  # Most never wait, and a future takes microseconds.
 
-    def __init__(self, engine: Engine, size: int, is_async: bool, key: object = None) -> None:
-        self._engine, self._size, self._is_async = engine, size, is_async
+    def __init__(
+        self, engine: Engine, size: int, is_async: bool, key: object = None, is_next: bool = False
+    ) -> None:
+        self._engine, self._size, self._is_async, self._is_next = engine, size, is_async, is_next
         self._queue = queues.setdefault(key or engine.pool, [])
+        self._is_patient = key is not None
 
     def __enter__(self) -> Engine:
-        self._queue.append(self)
+        self._queue.insert(self._size if self._is_next else sys.maxsize, self)
         try:
             if not self._is_admitted():
                 self._wait()
@@ -99,12 +105,22 @@ class Turn:
         self._waiting = Future()
         if self._is_admitted():  # By someone who left before there was a future to set.
             return
-        if self._is_async:
-            await_only(asyncio.wait([asyncio.wrap_future(self._waiting)], timeout=WAIT_SECONDS))
-        else:
-            wait([self._waiting], WAIT_SECONDS)
-        if not self._waiting.done():
-            raise TransientError("timed out waiting for a connection from the pool")
+        while not self._waiting.done():
+            place = self._queue.index(self)
+            wait_for(self._waiting, WAIT_SECONDS, self._is_async)
+            has_moved = self._is_patient and self._queue.index(self) < place
+            if not (self._waiting.done() or has_moved):
+                raise TransientError("timed out waiting for a connection from the pool")
+
+
+def wait_for(future: Future[Any], seconds: float, is_async: bool) -> None:
+    """Until it is done or the time is up, without cancelling it."""
+    if future.done():
+        return
+    if is_async:
+        await_only(asyncio.wait([asyncio.wrap_future(future)], timeout=seconds))
+    else:
+        wait([future], seconds)
 
 
 # These lend one connection to several callers at once, who would end each other's transactions.
@@ -146,7 +162,7 @@ class Database:
     def shares_connection(self) -> bool:
         return isinstance(self.writer.pool, _SHARING)
 
-    def turn(self, writes: bool) -> AbstractContextManager[Engine]:
+    def turn(self, writes: bool, is_next: bool = False) -> AbstractContextManager[Engine]:
         """An engine from which the caller may take one connection."""
         engine = self.writer if writes else self.reader
         if self._per_loop:
@@ -155,7 +171,9 @@ class Database:
             refuse_second_loop(engine.pool)
         if self.shares_connection or (writes and self.writer is not self.reader):
             return Turn(engine, 1, self.is_async)
-        return Turn(engine, POOL_SIZE, self.is_async) if self.is_own else nullcontext(engine)
+        if not self.is_own:
+            return nullcontext(engine)
+        return Turn(engine, POOL_SIZE, self.is_async, is_next=is_next)
 
     def run(self, engine: Engine, work: Callable[..., R], *args: object) -> R:
         """Run work that uses a connection of `engine`.
@@ -200,10 +218,20 @@ class Store:
     is_owner_view: bool = False
     joined: Callable[[], Connection] | None = None
     on_retry: Callable[[], None] | None = None
+    is_next: bool = False  # Whether its calls pass those that wait for a connection.
 
     def read(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run reads. Each statement may see later commits than the one before."""
         return self._run("read", lambda scope: operation(scope, *args, **kwargs))
+
+    def poll(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a follower's reads. Followers get `POLLS_AT_ONCE` connections: no more, and no fewer.
+
+        More of them thus ask less often, and neither they nor the writers can starve the others.
+        """
+        database = self.database
+        with Turn(database.reader, POLLS_AT_ONCE, database.is_async, key=database):
+            return replace(self, is_next=True).read(operation, *args, **kwargs)
 
     def scan(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run reads in a transaction, which streaming a result needs."""
@@ -353,7 +381,7 @@ class Store:
             return operation(scope), scope.after_commit
 
         def attempt() -> tuple[R, list[Callable[[], None]]]:
-            with self.database.turn(writes=mode not in _READS) as engine:
+            with self.database.turn(mode not in _READS, self.is_next) as engine:
                 return self.database.run(engine, lambda: self._in_own(engine, mode, work))
 
         try:

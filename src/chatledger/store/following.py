@@ -4,14 +4,13 @@ The database has the last word. A follower looks at it every `poll_interval` eit
 followers of one repository share that look.
 """
 
-import asyncio
 import math
 import threading
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -30,11 +29,10 @@ from sqlalchemy import (
     select,
     union_all,
 )
-from sqlalchemy.util.concurrency import await_only
 
 from chatledger.db.schema import deltas, messages, sessions
 from chatledger.db.scope import Scope, in_chunks, now_ms
-from chatledger.db.store import Database, Store, Turn, sleep
+from chatledger.db.store import Database, Store, sleep, wait_for
 from chatledger.errors import (
     ChatLedgerError,
     InvalidInputError,
@@ -71,12 +69,9 @@ from chatledger.store.streams import WRITERS, Progress, Seconds, read_progress
 K = TypeVar("K")
 V = TypeVar("V")
 
-# How many followers of one repository may ask at once. More of them ask less often, and so leave
-# the other connections, and most of the process's time, to writers.
-_AT_ONCE = 2
-
 _IN_ONE_STATEMENT = 512  # Replies or runs. SQLite nests at most 1000 conditions.
 _SHORTEST_PAUSE = 0.01  # Between deltas from memory, each of which checks all the text before it.
+_LATE_PAUSE = 0.05  # Before a follower that no poll has taken tries again to make one.
 _PATIENCE = 5.0  # Seconds for another's poll, whose connection or event loop may have stalled.
 
 _c, _d, _s = messages.c, deltas.c, sessions.c
@@ -128,8 +123,7 @@ def follow_reply(
 def _follow(
     store: Store, follower: "_Follower", marks: Sequence[int], interval: float
 ) -> Iterator[Delta]:
-    with polling(store):
-        end = store.read(follower.look)
+    end = store.poll(follower.look)
     looked_at, reply = time.monotonic(), follower.message
     name = store.owner, reply.session_id, reply.message_id
     writer = WRITERS.get((store.database, *name))
@@ -163,8 +157,7 @@ def _follow(
         if heard and heard.is_open and not waiter.news.done():
             continue
         if not (seen and follower.take(seen)):
-            with polling(store):
-                end = store.read(follower.look)
+            end = store.poll(follower.look)
         looked_at, waiter = time.monotonic(), None
 
 
@@ -261,10 +254,6 @@ class _Follower:
         return "deleted"
 
 
-def polling(store: Store) -> Turn:
-    return Turn(store.database.reader, _AT_ONCE, store.database.is_async, key=store.database)
-
-
 @dataclass(eq=False)
 class Waiter(Generic[K, V]):
     """A follower that waits for the news of `key`. Its bell also rings for news from elsewhere."""
@@ -287,11 +276,16 @@ class Waiter(Generic[K, V]):
 
 
 class SharedPoll(Generic[K, V]):
-    """The first follower whose time is up asks the database for all who wait with it."""
+    """The first follower whose time is up asks the database for all who wait with it.
+
+    One poll runs at a time, for all who are listed once it has a connection. So in a busy process
+    each serves more followers, and polls do not pile up.
+    """
 
     def __init__(self, read: Callable[[Scope, list[K]], dict[K, V]]) -> None:
         self._read, self._lock = read, threading.Lock()
         self._waiting: WeakKeyDictionary[Database, WeakSet[Waiter[K, V]]] = WeakKeyDictionary()
+        self._began_at: WeakKeyDictionary[Database, float] = WeakKeyDictionary()
 
     def wait(self, store: Store, waiter: Waiter[K, V], seconds: float) -> V | None:
         """What the database says within about so many seconds. None if the caller must look.
@@ -306,38 +300,47 @@ class SharedPoll(Generic[K, V]):
                 waiting.add(waiter)
                 waiter.is_listed = True
         if not waiter.news.done():
-            _wait(store, waiter.bell, max(seconds, 0))
+            wait_for(waiter.bell, max(seconds, 0), store.database.is_async)
             if seconds > 0 and waiter.bell.done() and not waiter.news.done():
                 waiter.bell = Future()
                 return None
-        with self._lock:
-            served = list(waiting) if waiter in waiting else []
-            waiting.difference_update(served)
-        self._poll(store, served)
-        _wait(store, waiter.news, _PATIENCE)
+        while waiter in waiting:
+            if self._may_poll(store.database):
+                self._poll(store, waiting)
+            else:
+                wait_for(waiter.news, _LATE_PAUSE, store.database.is_async)
+        wait_for(waiter.news, _PATIENCE, store.database.is_async)
         waiter.serve(None)
         return waiter.news.result()
 
-    def _poll(self, store: Store, served: list[Waiter[K, V]]) -> None:
-        keys = list({waiter.key for waiter in served})
+    def _may_poll(self, database: Database) -> bool:
+        with self._lock:
+            now = time.monotonic()
+            if is_free := now - self._began_at.get(database, -math.inf) > _PATIENCE:
+                self._began_at[database] = now
+            return is_free
+
+    def _poll(self, store: Store, waiting: WeakSet[Waiter[K, V]]) -> None:
         found: dict[K, V] = {}
+
+        @cache
+        def served() -> list[Waiter[K, V]]:
+            with self._lock:
+                waiting.difference_update(taken := list(waiting))
+            return taken
+
+        def read(scope: Scope) -> None:
+            for some in in_chunks(list({waiter.key for waiter in served()}), _IN_ONE_STATEMENT):
+                found.update(self._read(scope, list(some)))
+
         try:
-            for some in in_chunks(keys, _IN_ONE_STATEMENT):
-                # Each then looks for itself, so that a fault reaches only those it concerns.
-                with suppress(ChatLedgerError), polling(store):
-                    found |= store.read(self._read, list(some))
+            # Each then looks for itself, so that a fault reaches only those it concerns.
+            with suppress(ChatLedgerError):
+                store.poll(read)
         finally:
-            for waiter in served:
+            self._began_at.pop(store.database, None)
+            for waiter in served():
                 waiter.serve(found.get(waiter.key))
-
-
-def _wait(store: Store, future: Future[Any], seconds: float) -> None:
-    if future.done():
-        return
-    if store.database.is_async:
-        await_only(asyncio.wait([asyncio.wrap_future(future)], timeout=seconds))
-    else:
-        wait([future], seconds)
 
 
 def any_of(table: Table, count: int, *names: str, more: str = "") -> Condition:

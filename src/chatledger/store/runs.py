@@ -505,8 +505,7 @@ class _Follower:
             new = written_by(found), _c.position > self.done, VISIBLE
             return found, to_run(scope, found), next(rows.pages(scope, *new, locked=False), [])
 
-        with following.polling(self.store):
-            found, self._run, page = self.store.read(look)
+        found, self._run, page = self.store.poll(look)
         self.run_id, self.session = found.run_id, found.session_id
         _store_ends(self.store, [found])
         return [message for message, _ in page]
