@@ -198,7 +198,7 @@ def test_the_chain_closes_over_a_deleted_message(filled, chats, run):
     assert [message.uuid for message in read()] == [u for u in before if u != t.main()[9]["uuid"]]
 
 
-@pytest.mark.parametrize("remove", ["erase_owner", "purge_session", "delete_session"])
+@pytest.mark.parametrize("remove", ["erase_owner", "purge_session", "delete_session", "sdk"])
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_a_running_agent_does_not_bring_back_what_was_removed(
     filled, chats, run, remove, is_resumed
@@ -206,7 +206,10 @@ def test_a_running_agent_does_not_bring_back_what_was_removed(
     store = ChatLedgerSessionStore(chats) if is_resumed else filled
     if is_resumed:
         run(store.load(KEY))
-    getattr(chats, remove)(*[CHAT] * (remove != "erase_owner"))
+    if remove == "sdk":
+        run(store.delete(KEY))
+    else:
+        getattr(chats, remove)(*[CHAT] * (remove != "erase_owner"))
     later, compacted = t.Transcript(later=True), t.Transcript(compacted=True)
     later.last = t.main().last
     later.user("And my passport?")

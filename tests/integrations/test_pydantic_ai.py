@@ -10,6 +10,7 @@ from pydantic_ai import messages as ai
 from pydantic_ai.usage import RequestUsage
 
 from chatledger import (
+    AsyncRepository,
     ChatMessage,
     ConflictError,
     FormatError,
@@ -284,11 +285,38 @@ def test_a_run_in_progress_does_not_bring_back_what_was_erased(chats, run):
     with pytest.raises(ConflictError, match="deleted"):
         save_sync(chats, "s", running.new_messages())
     assert load_sync(chats, "s") == []  # So the next turn starts anew.
-    for _ in range(2):
+    for prompt in "cd":
         with pytest.raises(ConflictError, match="gone"):
             save_sync(chats, "s", running.all_messages())
-        save_sync(chats, "s", running.new_messages())
-    assert said(chats) == ["b", "B"]
+        with pytest.raises(ConflictError, match="deleted"):
+            save_sync(chats, "s", running.new_messages())
+        save_sync(chats, "s", answered(chats, run, prompt).new_messages())
+    assert said(chats) == ["c", "C", "d", "D"]
+
+
+@pytest.mark.parametrize("conversation_id", [None, "s"])
+def test_a_load_guards_its_run_from_any_task_but_only_in_its_database(
+    async_chats, run, tmp_path, conversation_id
+):
+    async def answer(prompt, history):
+        options = {"message_history": history, "conversation_id": conversation_id}
+        return (await Agent("test").run(prompt, **options)).new_messages()
+
+    async def turns():
+        await save(async_chats, "s", await answer("a", []))
+        [history] = await asyncio.gather(load(async_chats, "s"))
+        await load(async_chats, "other")
+        running = await answer("b", history)
+        await async_chats.erase_owner()
+        with pytest.raises(ConflictError, match="load it again"):
+            await save(async_chats, "s", running)
+        async with AsyncRepository(f"sqlite:///{tmp_path}/other.db") as other:
+            await other.upgrade()
+            await save(other.for_owner(async_chats.owner), "s", running)
+        await save(async_chats, "s", await answer("afresh", await load(async_chats, "s")))
+        return await async_chats.list_messages("s")
+
+    assert [message.text for message in run(turns())][::2] == ["afresh"]
 
 
 def test_an_awaited_turn_is_refused_after_an_erasure_whoever_else_has_loaded(async_chats, run):

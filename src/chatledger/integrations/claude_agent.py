@@ -86,10 +86,8 @@ class ChatLedgerSessionStore(SessionStore):
         return await awaited(_summaries, self._repository, project_key)
 
     async def delete(self, key: SessionKey) -> None:
-        """Soft-delete a session, or a sub-agent's messages. The key may be used again at once."""
+        """Soft-delete a session, or a sub-agent's messages. A new transcript may take the key."""
         await awaited(_delete, self._repository, key)
-        if not _subpath(key):
-            self._met.pop(_key(key))
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         head = await awaited(_head, self._repository, _key(key))

@@ -1,10 +1,11 @@
 """Pydantic AI: a conversation store, or a run's message history loaded and saved by hand."""
 # ruff: noqa: E402
 
+import time
 from collections.abc import Iterable
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from chatledger import (
     AsyncRepository,
@@ -15,10 +16,7 @@ from chatledger import (
     NotFoundError,
     Repository,
 )
-from chatledger.integrations.kit import (
-    awaited,
-    require,
-)
+from chatledger.integrations.kit import Cache, awaited, database_of, require
 
 require("pydantic_ai", extra="pydantic-ai")
 
@@ -46,8 +44,19 @@ __all__ = [
 
 _LOADED = "_chatledger_session"  # An attribute of each part that `load` gives: where it is stored.
 _Origin = tuple[str, int | str]  # An owner and a session.
-# Where this task or thread last loaded a history from, and that history's `conversation_id`.
-_last_load = ContextVar[tuple[_Origin, str | None] | None]("chatledger_load", default=None)
+
+
+class _Load(NamedTuple):
+    """What loads have found since a time. `session_id` is 0 if that was no history."""
+
+    since: float
+    session_id: int
+    conversation_id: str | None
+
+
+# For each repository, by origin. A run's new messages do not say which history they answer.
+_loads: WeakKeyDictionary[object, Cache] = WeakKeyDictionary()
+_LOADS_KEPT, _BYTES_OF_LOADS = 4, 4000
 
 
 async def load(
@@ -58,8 +67,7 @@ async def load(
     **options: Any,
 ) -> list[ModelMessage]:
     """A run's `message_history`; empty for a new key. `options` go to `get_context`."""
-    history = await awaited(_load, repository, session, types, options)
-    return _noted(history, (repository.owner, session))
+    return await awaited(load_sync, repository, session, types=types, **options)
 
 
 async def save(
@@ -69,7 +77,7 @@ async def save(
 
     It passes over what `load` gave from that session, and knows other messages by their times, so
     a retry adds nothing, even after an edit. If the session is gone by now, loaded messages raise
-    `ConflictError`, and so do those of a run on the history that this task or thread loaded last.
+    `ConflictError`, and so do those of a run on a history that this repository loaded from it.
     """
     await awaited(save_sync, repository, session, messages)
 
@@ -79,16 +87,25 @@ def load_sync(
 ) -> list[ModelMessage]:
     """`load`, for `run_sync`."""
     _refuse_async(repository)
-    return _noted(_load(repository, session, types, options), (repository.owner, session))
+    session_id, history = _load(repository, session, types, options)
+    origin = repository.owner, session
+    for part in (part for message in history for part in message.parts):
+        vars(part)[_LOADED] = origin
+    conversation = next(filter(None, (m.conversation_id for m in reversed(history))), None)
+    loads = _loads.setdefault(database_of(repository), Cache())
+    known, found = loads.get(origin) or [], (session_id if history else 0, conversation)
+    if not known or known[-1][1:] != found:
+        known = [*known, _Load(time.time(), *found)][-_LOADS_KEPT:]
+    loads.put(origin, known, _BYTES_OF_LOADS)
+    return history
 
 
 def save_sync(repository: Repository, session: int | str, messages: Iterable[ModelMessage]) -> None:
     """`save`, for `run_sync`."""
     _refuse_async(repository)
-    origin = repository.owner, session
-    new, loaded = _apart(messages, origin)
+    new, loaded = _apart(messages, (repository.owner, session))
     try:
-        save_new(repository, session, new, loaded, goes_on=_goes_on(new, origin))
+        save_new(repository, session, new, loaded, goes_on_in=_goes_on_in(repository, session, new))
     except (ConflictError, NotFoundError):
         count_unsaved(repository, new)
         raise
@@ -96,30 +113,32 @@ def save_sync(repository: Repository, session: int | str, messages: Iterable[Mod
 
 def _load(
     repository: Repository, session: int | str, types: Iterable[type], options: dict[str, Any]
-) -> list[ModelMessage]:
+) -> tuple[int, list[ModelMessage]]:
     try:
-        context = repository.get_context(session, **options)
+        found = session if isinstance(session, int) else repository.get_session(session).session_id
+        context = repository.get_context(found, **options)
     except NotFoundError:
         if isinstance(session, int):
             raise
-        return []
-    rows = repository.list_messages(session) if _needs_no_mending(context) else _reopened(context)
-    return encode(rows, types=types)
+        return 0, []
+    rows = repository.list_messages(found) if _needs_no_mending(context) else _reopened(context)
+    return found, encode(rows, types=types)
 
 
-def _noted(history: list[ModelMessage], origin: _Origin) -> list[ModelMessage]:
-    for part in (part for message in history for part in message.parts):
-        vars(part)[_LOADED] = origin
-    conversation = next(filter(None, (m.conversation_id for m in reversed(history))), None)
-    _last_load.set((origin, conversation) if history else None)
-    return history
+def _goes_on_in(repository: Repository, session: int | str, new: list[ModelMessage]) -> int:
+    """The id of the session whose history a run made these from, or 0.
 
-
-def _goes_on(new: list[ModelMessage], origin: _Origin) -> bool:
-    """Whether a run made these from the last load. It takes over a history's `conversation_id`."""
-    place, conversation = _last_load.get() or (None, None)
-    replies = (message for message in new if isinstance(message, ModelResponse) and message.run_id)
-    return place == origin and any(conversation in (None, m.conversation_id) for m in replies)
+    That is what was loaded last before the run began, if the run took over its `conversation_id`.
+    """
+    loads = _loads.get(database_of(repository))
+    known: list[_Load] = (loads and loads.get((repository.owner, session))) or []
+    reply = next((m for m in new if isinstance(m, ModelResponse) and m.run_id), None)
+    if not reply:
+        return 0
+    first = next(m for m in new if getattr(m, "run_id", None) == reply.run_id)
+    began = (first.timestamp or reply.timestamp).timestamp()
+    last = next((load for load in reversed(known) if load.since <= began), None)
+    return last.session_id if last and last.conversation_id in (None, reply.conversation_id) else 0
 
 
 def _refuse_async(repository: object) -> None:

@@ -40,11 +40,11 @@ def save_new(
     new: list[ModelMessage],
     loaded: list[ModelMessage],
     *,
-    goes_on: bool,
+    goes_on_in: int,
 ) -> None:
     """Add those of the `new` that are not stored, unless the `loaded` are of another session.
 
-    A history that `goes_on` starts no session.
+    `goes_on_in` is the id that the session must have, or 0 if any will do, or a new one.
     """
     rows = list(map(Message.from_model, decode(new)))
     # The last reply that was loaded shows whether this is still the session that it came from.
@@ -54,8 +54,9 @@ def save_new(
     known = _stored_since(repository, session, min(times, default=0)) if rows or loaded else []
     if loaded and not (known and witnesses <= {mark.moment for mark in marks(known)}):
         raise ConflictError("some of these messages were loaded from a session that is gone")
-    if goes_on and not known:
-        raise ConflictError(f"session {session!r} was deleted after its history was loaded")
+    if goes_on_in and not (known and known[0].session_id == goes_on_in):
+        advice = "load it again before a new run"
+        raise ConflictError(f"session {session!r} was deleted after it was loaded: {advice}")
     while unsaved := _unsaved(rows, known):
         try:
             with by_run(repository, session, rows, unsaved) as (writer, batches):

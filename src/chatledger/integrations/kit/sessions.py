@@ -33,6 +33,11 @@ def check_repository(given: object) -> None:
         raise InvalidInputError("expected a Repository or an AsyncRepository")
 
 
+def database_of(repository: Repository | AsyncRepository) -> object:
+    """An object that all views of one repository share, to key a `WeakKeyDictionary` with."""
+    return repository._store.database
+
+
 def embedder_of(repository: Repository | AsyncRepository) -> Embedder | None:
     """The `embedder` that the repository was given."""
     return repository._store.database.settings.embedder
