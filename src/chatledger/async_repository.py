@@ -69,7 +69,10 @@ class AsyncRepository(Methods, Awaited):
             yield await interruptible(lambda: stack.enter_context(self._transaction()))
 
     async def close(self) -> None:
-        """Close the connections that this repository opened. A host's engine is left alone."""
+        """Close the connections that this repository opened. A host's engine is left alone.
+
+        A later call, or a follower that is still running, opens new ones.
+        """
         await interruptible(self._close)
 
     async def run_sync(

@@ -1,7 +1,7 @@
 """What a process keeps of the sessions that it read last, so that a turn reads only the new.
 
-Nothing here is trusted. Whoever takes a value asks the database whether it still holds, and hands
-its callers copies.
+A value may be gone or out of date. Whoever takes one asks the database whether it still holds, and
+hands its callers copies.
 """
 
 import threading

@@ -158,7 +158,10 @@ class Repository(Methods):
         self._open(database, schema, pgbouncer, tracing, settings)
 
     def close(self) -> None:
-        """Close the connections that this repository opened. A host's engine is left alone."""
+        """Close the connections that this repository opened. A host's engine is left alone.
+
+        A later call, or a follower that is still running, opens new ones.
+        """
         self._close()
 
     def __enter__(self) -> Self:

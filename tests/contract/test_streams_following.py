@@ -1,12 +1,13 @@
 """Following and stopping a reply."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
 import time
 import uuid
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, suppress
 
 import pytest
@@ -22,7 +23,7 @@ from chatledger import (
     Usage,
 )
 from tests.contract.helpers import chat
-from tests.databases import execute
+from tests.databases import execute, plain_engine
 from tests.formats.events import events_of, researched
 from tests.storage.statements import recorded
 
@@ -341,6 +342,27 @@ def test_the_writers_own_repository_hands_over_the_end_without_waiting_for_a_pol
             time.sleep(0.05)  # Until it listens.
             reply.add_text("Last words")
         assert joined(deltas.result(timeout=40))[0] == "Last words"
+
+
+def test_polls_leave_nothing_behind_while_the_writer_is_silent(tmp_path):
+    def futures_after(polls):
+        for _ in range(polls):
+            assert polled.acquire(timeout=60)
+        gc.collect()
+        return sum(type(thing) is Future for thing in gc.get_objects())
+
+    def note(connection, cursor, statement, *rest):
+        if "UNION ALL" in statement:
+            polled.release()
+
+    polled, engine = threading.Semaphore(0), plain_engine(f"sqlite:///{tmp_path}/chat.db")
+    event.listen(engine, "before_cursor_execute", note)
+    with Repository(engine) as repo, ThreadPoolExecutor() as pool:
+        repo.upgrade()
+        chat(repo)
+        with repo.stream_message("chat") as reply:
+            pool.submit(list, follow(repo, reply.message))
+            assert futures_after(1) + 40 > futures_after(60)
 
 
 def test_a_poll_that_stalls_holds_up_only_the_follower_that_makes_it(tmp_path):

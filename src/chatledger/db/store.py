@@ -225,9 +225,9 @@ class Store:
         return self._run("read", lambda scope: operation(scope, *args, **kwargs))
 
     def poll(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run a follower's reads. Followers get `POLLS_AT_ONCE` connections: no more, and no fewer.
+        """Run a follower's reads: `POLLS_AT_ONCE` at most, but ahead of all who wait for our pool.
 
-        More of them thus ask less often, and neither they nor the writers can starve the others.
+        More followers thus ask less often, and neither they nor the writers starve the others.
         """
         database = self.database
         with Turn(database.reader, POLLS_AT_ONCE, database.is_async, key=database):

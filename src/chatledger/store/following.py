@@ -97,7 +97,8 @@ class FollowMethods(BaseRepository):
         Args:
             session: The session's id or key.
             message_id: The reply.
-            cursor: That of the last delta received, to go on after it.
+            cursor: That of the last delta received, to go on after it. If the session is gone by
+                then, that is a `NotFoundError`.
             poll_interval: Seconds between looks at the database.
             abandoned_after: Seconds without a sign of life, after which the writer counts as dead.
                 Keep it well above five, the time between a writer's signs of life.
@@ -149,7 +150,7 @@ def _follow(
         due = looked_at + interval
         if heard:
             sleep(store, _SHORTEST_PAUSE)
-            heard.listen(waiter.ring, known or 0)
+            heard.listen(follower, waiter.ring, known or 0)
         elif writer and not writer.heard.is_open:  # It falls silent just before it commits its end.
             soon = min(2 * soon, interval)
             due = looked_at + soon
@@ -314,6 +315,7 @@ class SharedPoll(Generic[K, V]):
         return waiter.news.result()
 
     def _may_poll(self, database: Database) -> bool:
+        """One at a time, but for a poll that has stalled."""
         with self._lock:
             now = time.monotonic()
             if is_free := now - self._began_at.get(database, -math.inf) > _PATIENCE:
@@ -323,7 +325,7 @@ class SharedPoll(Generic[K, V]):
     def _poll(self, store: Store, waiting: WeakSet[Waiter[K, V]]) -> None:
         found: dict[K, V] = {}
 
-        @cache
+        @cache  # They are taken once, as late as can be, and also if no connection is had.
         def served() -> list[Waiter[K, V]]:
             with self._lock:
                 waiting.difference_update(taken := list(waiting))

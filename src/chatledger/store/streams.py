@@ -7,7 +7,6 @@ the row's body is blank, and whatever writes the body deletes them in the same t
 
 import threading
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from copy import deepcopy
@@ -375,7 +374,7 @@ class Heard:
     def __init__(self) -> None:
         self.pieces: list[tuple[str, str]] = []  # Of text and of reasoning.
         self.is_open = True
-        self._listeners: deque[Callable[[], None]] = deque()
+        self._listeners: dict[object, Callable[[], None]] = {}
 
     def add(self, words: tuple[str, str]) -> None:
         if self.is_open and any(words):
@@ -391,16 +390,16 @@ class Heard:
         joined = ["".join(column) for column in zip(("", ""), *self.pieces, strict=True)]
         return [well_formed(t[:-1] if "\ud800" <= t[-1:] <= "\udbff" else t) for t in joined]
 
-    def listen(self, wake: Callable[[], None], known: int) -> None:
+    def listen(self, follower: object, wake: Callable[[], None], known: int) -> None:
         """Call `wake` once there are more than `known` pieces, or there will be no more."""
-        self._listeners.append(wake)
+        self._listeners[follower] = wake
         if len(self.pieces) > known or not self.is_open:
             self._wake()
 
     def _wake(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._listeners.popleft()()
+        for follower in list(self._listeners):
+            if wake := self._listeners.pop(follower, None):
+                wake()
 
 
 # The replies that this process is writing, by database, owner, session and id.
@@ -474,7 +473,7 @@ class Writer:
         if self.stopped:
             raise Stopped
         if self._is_lost:
-            raise ConflictError("this worker has lost its run, which was abandoned")
+            raise ConflictError("this worker has lost its run, which was abandoned or removed")
 
     def admit(self, delta: str | None) -> str | None:
         """Refuse the delta that would make the reply too large to be stored whole at its end."""
