@@ -207,6 +207,25 @@ def test_a_backup_whose_counter_could_not_go_on_is_refused(root, owner, counter)
     assert counter in failure.reason
 
 
+@pytest.mark.parametrize("is_last_far", [False, True])
+def test_a_gap_in_a_backups_positions_is_not_walked(root, owner, is_last_far):
+    source, target = root.for_owner(owner), root.for_owner(f"{owner}-restored")
+    source.append(source.create_session(key="chat").session_id, user("near"), user("far"))
+    backup = exported(source, "chatledger", encrypt=False)
+    lines = [json.loads(line) for line in backup.splitlines()]
+    lines[1]["session"]["last_position"] = 2**50
+    if is_last_far:
+        lines[3]["message"]["position"] = 2**49
+    assert target.import_file(jsonl(*lines), format="chatledger").imported
+    target.append("chat", user("beyond"))
+    for _ in ("from the rows", "from the index"):
+        for word in "near", "far", "beyond":
+            assert target.recall(word, roles=["user", "system"])[0].message.text == word
+            assert [hit.message.text for hit in target.search(word).items] == [word]
+        target.update_index()
+    assert target.update_index() == 0
+
+
 @pytest.mark.parametrize("mark", [{"last": []}, {"last": "b", "as_of": "then"}])
 def test_a_damaged_note_of_an_earlier_import_fails_only_that_chat(root, owner, mark):
     source, target = root.for_owner(owner), root.for_owner(f"{owner}-restored")

@@ -29,7 +29,15 @@ from chatledger.db.threads import off_the_loop
 from chatledger.errors import InvalidInputError, NotFoundError
 from chatledger.store import vectors, words
 from chatledger.store.citus import follow_sessions
-from chatledger.store.conditions import HAS_ROLE, ON_LINE, ROLE, VISIBLE, Condition, of_session
+from chatledger.store.conditions import (
+    HAS_ROLE,
+    ON_LINE,
+    ORDER,
+    ROLE,
+    VISIBLE,
+    Condition,
+    of_session,
+)
 from chatledger.store.methods import BaseRepository, operation
 from chatledger.store.retention import overwriting
 from chatledger.store.rows import SELECT_TEXT, batches, fetch_by_name, pages, raw, to_text
@@ -147,8 +155,10 @@ def read_said(
     """
     windows = defaultdict(list)  # Short sessions share a window, and so a statement.
     for session_id, first, last in spans:
-        for low in range(first - first % SPAN, last + 1, _STEP):
+        while first <= last:
+            low = first - first % SPAN
             windows[low, min(low + _STEP, last - last % SPAN + SPAN) - 1].append(session_id)
+            first = _first_taken(scope, (session_id, low + _STEP, last), locked)
     query = current_read(scope, _SAID, locked)
     for (low, high), ids in windows.items():
         for some in in_chunks(ids, _STEP // (high + 1 - low) * 4):
@@ -157,6 +167,16 @@ def read_said(
             for place, its in groupby(ordered, lambda row: (row[3], row[4] // SPAN)):
                 if said := [one for row in its if (one := _to_said(scope, row, locked, known))]:
                     yield place, said
+
+
+def _first_taken(scope: Scope, span: Span, locked: bool) -> int:
+    """The first position that has a row, or one beyond the span. A backup may leave any gap."""
+    session_id, first, last = span
+    if last - first < _STEP:  # Too short to be worth a statement.
+        return first
+    query = select(_c.position).where(of_session(session_id), _c.position.between(first, last))
+    query = current_read(scope, query.order_by(*ORDER).limit(1), locked)
+    return next(iter(scope.scalars(query)), last + 1)
 
 
 def _to_said(scope: Scope, row: Any, locked: bool, known: _Known | None) -> Said | None:
@@ -208,7 +228,8 @@ def _advance(scope: Scope, row: SessionRow, has_entries: bool) -> int:
     """One step on a locked session. Returns how many positions it did: under `_STEP` at the end."""
     session_id, here = row.session_id, in_session(segments, row.session_id)
     has_entries, start = has_entries or row.indexed, row.indexed_through
-    end = min(start + _STEP, row.last_position)
+    first = _first_taken(scope, (session_id, start + 1, row.last_position), locked=True)
+    end = min(first - 1 + _STEP, row.last_position)
     voided = select(_g.segment).where(here, _g.stale).limit(_STEP // SPAN)
     stale = {(session_id, number) for number in scope.scalars(current_read(scope, voided))}
     spans = [*map(span_of, stale), *[(session_id, start + 1, end)] * (start < end)]
